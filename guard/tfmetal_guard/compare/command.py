@@ -87,7 +87,6 @@ class Run:
                 _say(self.stage[0].upper() + self.stage[1:])
         elif kind == "model":
             self.models.append(message["model"])
-            _say(message["model"]["report"].partition("\n")[0])
         elif kind == "skipped":
             self.skipped.append(message["command"])
         elif kind == "refusal":
