@@ -183,7 +183,11 @@ def main(
     again: bool,
     check: bool,
 ) -> None:
-    """Audit STACKS, or all stacks. An interrupted run carries on where it stopped."""
+    """Audit STACKS, or all stacks. An interrupted run carries on where it stopped.
+
+    Runs on different stacks can go side by side. A failure erases an earlier pass. A Python that uv can
+    neither find nor fetch is skipped.
+    """
     if check:
         failed = list(ledger.gaps(matrix, stacks, kinds, preferred_python=preferred_python))
     else:

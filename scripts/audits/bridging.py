@@ -2,6 +2,9 @@
 
 It applies the rules of dyld's `Loader::resolveSymbol` to the real macOS binaries, and compares the C API's
 headers with those of a release that the plugin was built for.
+
+The rules were read from dyld's source, releases 940 and 1378: only a lazily bound C++ function may be
+missing. The C API's structs may only have grown at their ends, and its enums and signatures must hold.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""The emulated audit: `create` gives a stack the GPU on a device that runs Apple's own kernels."""
+"""The emulated audit: `create` gives a stack the GPU on a device that runs Apple's own kernels.
+
+No check, fused kernel's proof or kernel may fail even once, and most of the plugin's ops must have run. Then
+the guard is turned off, and the check of each cure for an emulated fault must fail.
+"""
 
 import contextlib
 import io

@@ -1,4 +1,9 @@
-"""The install audit: a lock installs from wheels on the oldest machine that it claims, and is complete."""
+"""The install audit: a lock installs from wheels on the oldest machine that it claims, and is complete.
+
+It is installed from hashed wheels for every platform and Python, at the oldest macOS or glibc 2.28. Exactly
+one distribution must hold TensorFlow's code, every requirement and cap must be met, and every library must be
+for that processor.
+"""
 
 import tempfile
 from collections.abc import Iterator

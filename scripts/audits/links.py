@@ -1,4 +1,9 @@
-"""The link audit: which of a plugin's imports a TensorFlow release lacks, by their real macOS binaries."""
+"""The link audit: which of a plugin's imports a TensorFlow release lacks, by their real macOS binaries.
+
+An import that is bound to a library must be exported under that install name. One from the flat namespace may
+come from any core library. Every plugin is tried against every stack, because `doctor` meets pairs that no
+stack has.
+"""
 
 import functools
 import gzip

@@ -1,4 +1,11 @@
-"""The releases that a matrix lacks, each with the edit that would take it in."""
+"""The releases that a matrix lacks, each with the edit that would take it in.
+
+- A TensorFlow patch that every platform of its stack has: the stack moves to it.
+- A TensorFlow minor release: a new stack, behind the GPU stacks. It gets the newest plugin that links, or
+  else the bridge, or else the CPU, and then the symbols and structs that stand in the way are named.
+- A plugin: every build that it links to takes it, unless reports from Macs vouch for the present one.
+- Keras: the lock is renewed, and a cap in the way widens by a minor release.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

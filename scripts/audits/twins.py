@@ -1,4 +1,7 @@
-"""The twin audit: a lock passes the checks on Linux, as itself and as an Arm Mac, and serves TensorBoard."""
+"""The twin audit: a lock passes the checks on Linux, as itself and as an Arm Mac, and serves TensorBoard.
+
+If a dependency breaks a twin, add a cap to the matrix.
+"""
 
 import contextlib
 import http.client

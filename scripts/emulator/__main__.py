@@ -43,7 +43,11 @@ def write_tables(new_releases: tuple[Version, ...]) -> None:
 @click.option("--macos", type=int, help="The major release to pose as. By default the newest.")
 @click.option("--trace", is_flag=True, help="Print each graph as the plugin builds it.")
 def hunt(release: Version, patterns: tuple[str, ...], macos: int | None, trace: bool) -> None:
-    """Compare a release's kernels with the CPU's, in the cases whose names match PATTERNS."""
+    """Compare a release's kernels with the CPU's, in the cases whose names match PATTERNS.
+
+    New memory holds a marker, so an unwritten output shows. A failure is repeated alone, so a stale cache
+    shows.
+    """
     arguments = list(patterns)
     if macos:
         arguments.append(f"--macos={macos}")

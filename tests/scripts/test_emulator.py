@@ -12,7 +12,7 @@ from tfmetal_setup.matrix import kernels
 pytestmark = pytest.mark.slow
 RELEASE = Version("1.2.0")
 
-# One case for each fault in CONTRIBUTING.md.
+# One case for each emulated fault in compat_matrix.toml.
 FINDINGS = {
     "_FusedMatMul: BiasAdd+Relu": "product is wrong",
     "RandomUniform: seed, second call": "repeats the case before",

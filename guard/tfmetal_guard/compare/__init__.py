@@ -33,6 +33,8 @@ def compare(
     `batch` is `x`, `(x, y)`, `(x, y, sample_weight)` or a dataset or generator of batches. A compiled
     model brings its own loss and optimizer. For a training loop of your own, pass `loss(y, outputs)` and
     `optimizer`. Everything runs on copies: weights, the optimizer and random state stay as they were.
+
+    Put several inputs in a list or a dict. Without a `loss` or a compiled model, a made-up loss is used.
     """
     from .batch import compare_batch
 

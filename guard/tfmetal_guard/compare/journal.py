@@ -2,6 +2,7 @@
 
 Before its first step a script may empty a folder of checkpoints, save untrained weights, or open an archive.
 Each of its processes appends to the journal a line of JSON: the `path`, and its `backup` unless it is new.
+Changes are seen if they are made through Python, `tf.io.gfile`, TensorFlow's checkpoints, h5py, `rm` or `mv`.
 """
 
 from __future__ import annotations

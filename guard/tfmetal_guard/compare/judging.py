@@ -1,4 +1,10 @@
-"""Judge one step: is the GPU's result the CPU's, to within what rounding does to this model?"""
+"""Judge one step: is the GPU's result the CPU's, to within what rounding does to this model?
+
+1. The whole graph runs first, with no layer exposed, since exposing one can stop a faulty fusion.
+2. Each op then runs alone on both devices, with inputs from the real run. This finds a wrong kernel even in a
+   model too ill conditioned for its gradients to be compared whole.
+3. The layers are bisected if the graph is wrong and each op is right.
+"""
 
 from __future__ import annotations
 

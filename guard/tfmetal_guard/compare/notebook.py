@@ -1,6 +1,7 @@
 """Run a notebook's cells in order, without Jupyter. Usage: python -m ...notebook FILE [ARGUMENTS]
 
 Shell lines are skipped, since they install and delete things. So are the magics that only serve Jupyter.
+`%cd`, `%env`, `%run` and the code under `%time` run.
 """
 
 from __future__ import annotations

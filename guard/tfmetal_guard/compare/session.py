@@ -1,4 +1,13 @@
-"""One comparison from start to end: trace the steps, judge each on both devices, then time them."""
+"""One comparison from start to end: trace the steps, judge each on both devices, then time them.
+
+A step's graph runs on copies of the variables. The GPU side has the guard's cures and fused kernels, and the
+CPU side is stock Keras. For a second derivative, as in a gradient penalty, the CPU gets the fused kernels
+too, because stock normalisation drops a term there.
+
+Random ops draw the same numbers on both sides, so dropout has one mask. Weights that are all zero get small
+values, because zero biases hide some faults. If an update moves no weight, as in a warm-up, a later one is
+compared.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Find each model's first step as a program runs, and compare it.
 
 This module finds those of fit, evaluate and predict. `loops` finds those of a program's own training loop.
+
+A model is compared at its first step, again when it first trains, and again when its number of trainable
+weights changes. One that makes its weights in `fit` is compared just after that step.
 """
 
 from __future__ import annotations

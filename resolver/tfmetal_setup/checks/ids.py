@@ -1,4 +1,4 @@
-"""The checks' ids, in the order that they run. docs/diagnose.md says what each proves."""
+"""The checks' ids, in the order that they run. `verify -v` says what each proved."""
 
 import json
 

@@ -236,7 +236,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Matrix:
-    """The content of compat_matrix.toml. docs/teams.md describes each key."""
+    """The content of compat_matrix.toml. Its comments describe the keys."""
 
     format: Literal[1]
     updated: datetime.date

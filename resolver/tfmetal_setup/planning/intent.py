@@ -1,4 +1,9 @@
-"""What a list of packages says about the stack: which TensorFlow, Keras, device and Python."""
+"""What a list of packages says about the stack: which TensorFlow, Keras, device and Python.
+
+- A TensorFlow pin or bound means the stack of that minor release. `tensorflow-cpu` alone means the CPU.
+- A bound on a held package means a stack that meets it, on the CPU if need be.
+- A pin of a held package only draws the choice to the nearest stack, but Keras's names a generation.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace

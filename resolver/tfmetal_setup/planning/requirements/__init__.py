@@ -1,6 +1,15 @@
 """Read the packages that a user asks for, from the command line and from a project's dependency files.
 
 Each kind of file has a module with a `read(collector, file)`. All of them fill in one `Wanted`.
+
+    pyproject.toml        [project]; uv's sources, indexes and constraints; setuptools' dynamic `file` lists;
+                          Poetry's and pixi's tables
+    environment.yml       conda's list and the `pip:` list; where both give a version, pip's wins
+    pixi.toml             the default environment, with this platform's [target] tables
+    Pipfile               [packages], [requires] and [[source]]
+    setup.cfg, setup.py   install_requires and python_requires
+    a notebook            its %pip install and %conda install lines
+    any other name        a requirements file, or the output of `conda list --export`
 """
 
 import importlib
