@@ -12,6 +12,7 @@ from packaging.version import Version
 from tfmetal_setup.errors import NoStackError, UsageError
 
 Platform = Literal["apple-silicon", "intel", "linux", "linux-arm"]
+Device = Literal["gpu", "cpu"]
 Kind = Literal["apple-silicon", "intel-amd", "intel", "linux", "linux-arm"]
 
 # sys_platform and platform_machine, as environment markers see them.

@@ -14,7 +14,7 @@ from support import HERE, cli, cli_json, run_python, snapshot, uv, versions
 from tfmetal_setup import InstallError, UsageError
 from tfmetal_setup.install import pythons
 from tfmetal_setup.machine import Machine, describe
-from tfmetal_setup.planning.python import named
+from tfmetal_setup.planning.request import named_python
 
 pytestmark = pytest.mark.usefixtures("index")
 
@@ -233,7 +233,7 @@ def test_a_mac_takes_uvs_own_python_for_its_processor(cwd, monkeypatch):
 def test_a_python_for_another_processor_is_refused():
     other = Machine("intel" if HERE.architecture == "aarch64" else "apple-silicon", Version("15"))
     with pytest.raises(UsageError, match="not CPython for"):
-        named(sys.executable, other)
+        named_python(sys.executable, other)
 
 
 def test_a_teams_environment_keeps_to_its_own_matrix(monkeypatch):

@@ -1,4 +1,5 @@
 import datetime
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,9 +11,9 @@ from support import MATRIX
 from tfmetal_setup import NoStackError, UsageError, plan
 from tfmetal_setup.machine import Machine, describe
 from tfmetal_setup.matrix import NoGpu, When
-from tfmetal_setup.planning.choice import Request, choose, releases
-from tfmetal_setup.planning.planner import Planner
-from tfmetal_setup.planning.requirements import Wanted
+from tfmetal_setup.planning import requirements
+from tfmetal_setup.planning.choice import choose, exactly
+from tfmetal_setup.planning.request import Request, releases
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_the_choice(macos, chip, options, expected):
     plugin = found.bridge.plugin_version if found.bridge else found.packages.get("tensorflow-metal")
     assert f"{name} {found.packages[name]} {plugin} {found.python}" == expected
     assert (found.device == "gpu") == (plugin is not None)
-    assert any("No Mac is known to have run" in note for note in found.choice.notes) == bool(found.bridge)
+    assert any("No Mac is known to have run" in note for note in found.notes) == bool(found.bridge)
 
 
 @pytest.mark.parametrize(
@@ -57,8 +58,11 @@ def test_the_choice(macos, chip, options, expected):
         ("intel", {"tensorflow": "2.18"}, "--tensorflow 2.16"),
         ("M1", {"tensorflow": "2.7"}, "Keras 2: --tensorflow 2.9"),
         ("M1", {"tensorflow": "2.18.0"}, "--tensorflow 2.18"),
-        ("M1", {"tensorflow": "2.18", "keras": 2}, "matrix"),
-        ("M1", {"keras": 2, "packages": ["keras-hub"]}, "matrix"),
+        ("M1", {"tensorflow": "2.18", "keras": 2}, "--tensorflow 2.18 --keras 3"),
+        ("M1", {"keras": 2, "packages": ["keras-hub"]}, "--tensorflow 2.18 --keras 3"),
+        ("M1", {"tensorflow": "2.18", "python": "3.13"}, "--tensorflow 2.18 --python 3.11"),
+        ("M1", {"tensorflow": "2.18", "packages": ["numpy<2"]}, "--tensorflow 2.17"),
+        ("M1", {"packages": ["numpy<1"]}, "2.18.1, with Keras 3, but it holds numpy"),
     ],
 )
 def test_no_fit_names_the_way_out(chip, options, hint):
@@ -83,7 +87,7 @@ def test_a_rule_can_name_a_chip():
 @pytest.mark.parametrize(("age", "notes"), [(30, 0), (200, 1)])
 def test_latest_owns_up_to_an_old_matrix(age, notes):
     matrix = replace(MATRIX, updated=datetime.date.today() - datetime.timedelta(age))
-    assert len(Planner(Machine("linux"), matrix, Request("latest"), Wanted()).first().choice.notes) == notes
+    assert len(choose(Machine("linux"), Request("latest"), matrix).notes) == notes
 
 
 macs = st.builds(
@@ -130,6 +134,18 @@ def test_a_choice_honours_the_request_and_the_machine(machine, request):
             assert "CPU" in choice.reason
 
 
+@given(machines, requests, st.sampled_from([[], ["numpy<2"], ["keras-hub"], ["tensorflow-addons"]]))
+def test_the_options_that_a_refusal_names_give_a_plan(machine, request, packages):
+    request = replace(request, packages=requirements.read(packages, []))
+    try:
+        choose(machine, request, MATRIX)
+    except NoStackError as error:
+        kinds = {"tensorflow": str, "keras": int, "python": Version, "device": str}
+        options = {name: kinds[name](value) for name, value in re.findall(r"--(\w+) ([\w.]*\w)", error.hint)}
+        assert options or packages
+        assert not options or attempt(machine, replace(request, **options))
+
+
 @given(machines, requests)
 def test_auto_takes_the_gpu_exactly_when_it_can_be_had(machine, request):
     auto, gpu, cpu = (attempt(machine, replace(request, device=device)) for device in ("auto", "gpu", "cpu"))
@@ -140,9 +156,7 @@ def test_auto_takes_the_gpu_exactly_when_it_can_be_had(machine, request):
 @given(machines, requests)
 def test_asking_for_what_was_chosen_gives_it_again_with_a_whole_lock(machine, request):
     if choice := attempt(machine, request):
-        again = Planner(machine, MATRIX, request, Wanted()).exactly(
-            choice.stack.id, choice.device, choice.pythons[0]
-        )
+        again = exactly(machine, request, MATRIX, choice.stack.id, choice.device, choice.pythons[0])
         assert (again.stack, again.device) == (choice.stack, choice.device)
         assert {"pip", "numpy", "keras"} <= again.packages.keys()
         assert len(again.packages.keys() & set(MATRIX.distributions)) == 1
@@ -176,11 +190,13 @@ def test_the_reason_for_the_cpu_is_the_true_one(cwd, macos, chip, options, cause
     (cwd / "r.txt").write_text(options.pop("file", ""))
     found = plan(macos=macos, chip=chip, requirements=["r.txt"], **options)
     assert found.device == "cpu"
-    assert cause in found.choice.reason
+    assert cause in found.reason
 
 
 def test_a_conflict_that_costs_the_gpu_is_given_as_the_reason():
-    planner = Planner(describe("15", "M1"), MATRIX, Request(">=2.19"), Wanted())
-    found = planner.first(lambda each: "acme needs protobuf 6" if each.device == "gpu" else "")
+    def conflict(each):
+        return "acme needs protobuf 6" if each.device == "gpu" else ""
+
+    found = choose(describe("15", "M1"), Request(">=2.19"), MATRIX, conflict)
     assert found.device == "cpu"
-    assert "On 2.19: acme needs protobuf 6" in found.choice.reason
+    assert "On 2.19: acme needs protobuf 6" in found.reason

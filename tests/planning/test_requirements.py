@@ -198,7 +198,7 @@ def test_a_bound_is_met_even_at_the_cost_of_the_gpu(cwd):
     (cwd / "r.txt").write_text("keras>=3")
     found = plan(macos="14", chip="intel-amd", requirements=["r.txt"])
     assert (found.stack.keras, found.device) == (3, "cpu")
-    assert "r.txt:1 asks for keras>=3" in found.choice.reason
+    assert "r.txt:1 asks for keras>=3" in found.reason
 
 
 def test_a_constraint_binds_like_a_line(planned, cwd):
@@ -282,6 +282,12 @@ def test_a_dependency_file_is_not_sought_on_the_index(cwd, name):
     (cwd / "Pipfile").touch()
     with pytest.raises(UsageError, match="give it to `create` with -r"):
         plan(packages=[name])
+
+
+@pytest.mark.parametrize("text", ["a,b", "a, b", "a b", "a[x,y]>=1,<2,b==2"])
+def test_several_packages_in_one_argument_are_pointed_out(text):
+    with pytest.raises(UsageError, match="--with pandas --with tqdm"):
+        plan(packages=[text])
 
 
 def test_a_package_may_be_named_like_a_file(cwd):

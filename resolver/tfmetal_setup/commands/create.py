@@ -196,7 +196,7 @@ def _plan_for_existing_env(backend: Backend, made: Receipt, plan: Plan, name: st
     if made.request == planner.request and planner.matrix.stack(made.stack):
         kept = planner.exactly(made.stack, made.device, python)
         reason = f"It stays on the {made.device.upper()}, as it was made. --force chooses afresh."
-        return replace(kept, choice=replace(kept.choice, reason=reason))
+        return replace(kept, reason=reason)
     has = f"TensorFlow {made.stack} on the {made.device.upper()} with Python {python}"
     raise _other_request(backend, name, has, plan)
 

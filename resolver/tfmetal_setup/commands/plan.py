@@ -79,4 +79,4 @@ def _with_note_for_teams(planner: Planner, planned: Plan) -> Plan:
 
 
 def _with_note(planned: Plan, note: str) -> Plan:
-    return replace(planned, choice=replace(planned.choice, notes=(*planned.choice.notes, note)))
+    return planned.with_note(note)

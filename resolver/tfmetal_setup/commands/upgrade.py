@@ -133,7 +133,7 @@ def _with_reason_for_staying(plan: Plan, asked: Request) -> Plan:
         reason = f"It stays on the CPU, because {why}."
     else:
         reason = "It stays on the CPU, as it was made. For the GPU, add --device gpu."
-    return replace(plan, choice=replace(plan.choice, reason=reason))
+    return replace(plan, reason=reason)
 
 
 def _with_users_packages(goal: Goal, made: Receipt | None) -> Goal:

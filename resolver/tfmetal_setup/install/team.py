@@ -19,7 +19,7 @@ from tfmetal_setup.matrix import Bridge, Matrix, Situation, Stack, applying, bou
 from tfmetal_setup.matrix.lock import Pin
 from tfmetal_setup.planning.choice import Device, Request, obstacle, situation
 from tfmetal_setup.planning.planner import Plan, Planner
-from tfmetal_setup.planning.requirements import Wanted
+from tfmetal_setup.planning.requirements import Requirements
 from tfmetal_setup.util import files, schema
 
 # Which Macs get the plugin. Markers cannot tell one Intel Mac from another, so those get it only on request.
@@ -187,7 +187,7 @@ def installed_stack(inventory: Inventory) -> tuple[Plan, Team]:
     made = receipt.read(env.root)
     is_for_cpu = not at.gpu and (not why_no_gpu or (made is not None and made.request.device == "cpu"))
     request = Request(device="cpu" if is_for_cpu else "auto")
-    plan = Planner(machine, matrix, request, Wanted()).exactly(
+    plan = Planner(machine, matrix, request, Requirements()).exactly(
         stack.id, "gpu" if at.gpu else "cpu", env.version
     )
     return plan, Team.of(matrix, stack, gpus_for(request, plan))

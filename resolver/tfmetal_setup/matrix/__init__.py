@@ -2,6 +2,7 @@
 
 import datetime
 import fnmatch
+import functools
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tfmetal_setup.errors import UsageError
-from tfmetal_setup.machine import PLATFORMS, Kind, Machine, Platform
+from tfmetal_setup.machine import PLATFORMS, Device, Kind, Machine, Platform
 from tfmetal_setup.matrix.cures import is_cure
 from tfmetal_setup.util import schema
 
@@ -72,12 +73,12 @@ class Build:
         if self.plugin:
             _release_of(self.plugin)
 
-    @property
+    @functools.cached_property
     def plugin_name(self) -> str:
         """Of the package to install. A bridged build has none."""
         return canonicalize_name(self.plugin.name) if self.plugin else ""
 
-    @property
+    @functools.cached_property
     def plugin_version(self) -> Version | None:
         """The release that gives it the GPU, installed or bridged. None if it runs on the CPU alone."""
         if self.bridge:
@@ -107,6 +108,22 @@ class Stack:
     @property
     def id(self) -> str:
         return minor(self.tensorflow)
+
+    @property
+    def python_span(self) -> str:
+        oldest, newest = min(self.pythons), max(self.pythons)
+        return str(oldest) if oldest == newest else f"{oldest} to {newest}"
+
+    @property
+    def plugin_versions(self) -> list[Version]:
+        return [build.plugin_version for build in self.builds.values() if build.plugin_version]
+
+    def plugin_on(self, platform: Platform) -> Version | None:
+        return self.builds[platform].plugin_version if platform in self.builds else None
+
+    def situation(self, machine: Machine, python: Version, device: Device) -> "Situation":
+        plugin = self.plugin_on(machine.platform) if device == "gpu" else None
+        return Situation(machine, self.tensorflow, python, device == "gpu", plugin)
 
 
 @dataclass(frozen=True)
@@ -254,6 +271,7 @@ class Matrix:
     addons: tuple[Addon, ...] = ()
     needs: tuple[Needs, ...] = ()
     locks: Path = Path("locks")  # relative to the matrix, until it is loaded
+    source: Path | None = None  # the file, if it is a team's; `load` sets it
 
     def __post_init__(self) -> None:
         if not self.stacks:
@@ -276,10 +294,7 @@ class Matrix:
 
     def plugins(self) -> set[str]:
         """The names of the plugins that any stack has."""
-        names: set[str] = set()
-        for stack in self.stacks:
-            names.update(build.plugin_name for build in stack.builds.values() if build.plugin)
-        return names
+        return {build.plugin_name for stack in self.stacks for build in stack.builds.values() if build.plugin}
 
     def cures(self, at: Situation) -> set[str]:
         """Those that the guard chooses there."""
@@ -287,6 +302,15 @@ class Matrix:
 
     def newest_first(self) -> list[Stack]:
         return sorted(self.stacks, key=lambda stack: stack.tensorflow, reverse=True)
+
+    def preferred(self, pythons: Iterable[Version]) -> list[Version]:
+        """The matrix's own Python, then the newest first."""
+        return sorted(pythons, key=lambda python: (python == self.python, python), reverse=True)
+
+    def keras_of(self, tensorflow: Version) -> Literal[2, 3]:
+        """The Keras generation of any release, going by the nearest stack."""
+        stacks = self.newest_first()
+        return next((stack for stack in stacks if Version(stack.id) <= tensorflow), stacks[-1]).keras
 
 
 R = TypeVar("R", bound=Rule)
@@ -305,7 +329,7 @@ def load(path: Path | None = None) -> Matrix:
     team = _read(path)
     known = [(fault.id, fault.when, fault.cures) for fault in built_in.faults]
     added = [fault for fault in team.faults if (fault.id, fault.when, fault.cures) not in known]
-    return replace(team, faults=(*built_in.faults, *added))
+    return replace(team, faults=(*built_in.faults, *added), source=path.resolve())
 
 
 def _read(path: Path) -> Matrix:

@@ -1,8 +1,15 @@
 """The bounds that the matrix puts on the packages beside a stack. The bound `name<0` keeps a package out."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
 from tfmetal_setup.matrix import Matrix, Situation, applying
+
+_requirement = functools.cache(Requirement)
 
 
 def core(matrix: Matrix) -> set[str]:
@@ -32,6 +39,15 @@ def constraints(matrix: Matrix, at: Situation, versions: Mapping[str, str]) -> l
         # A plugin that came in with another package would have no guard, or would not load.
         lines += [f"{name}<0" for name in sorted(matrix.plugins())]
     return list(dict.fromkeys(lines))
+
+
+def limits(matrix: Matrix, at: Situation, versions: Mapping[str, str]) -> dict[str, SpecifierSet]:
+    """The releases of each package that `constraints` admits."""
+    found: dict[str, SpecifierSet] = {}
+    for need in map(_requirement, constraints(matrix, at, versions)):
+        name = canonicalize_name(need.name)
+        found[name] = found.get(name, SpecifierSet()) & need.specifier
+    return found
 
 
 def companions(matrix: Matrix, at: Situation, names: Collection[str]) -> list[str]:

@@ -46,12 +46,13 @@ def text(pins: Iterable[Pin]) -> str:
     return "".join(f"{pin}\n" for pin in pins)
 
 
-def read(matrix: Matrix, stack: Stack) -> list[Pin]:
-    """Every pin of the lock, with its marker."""
+def read(matrix: Matrix, stack: Stack, only: Collection[str] = ()) -> list[Pin]:
+    """The lock's pins with their markers: all of them, or `only` those of some packages."""
     file = path(matrix, stack)
     try:
         lines = _CONTINUATION.sub(" ", schema.read_text(file)).splitlines()
-        return [_parse(line) for line in lines if line.strip() and not line.startswith("#")]
+        lines = [line for line in lines if line.strip() and not line.startswith("#")]
+        return [_parse(line) for line in lines if not only or line.partition("==")[0] in only]
     except (OSError, ValueError) as error:
         raise UsageError("bad-lock", f"Cannot use the lock {file}: {error}", _HINT) from None
 

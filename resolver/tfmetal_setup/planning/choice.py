@@ -1,103 +1,67 @@
-"""Choosing a stack: a pure function of the machine, the request and the matrix."""
+"""Choosing a stack: a pure function of the machine, the request and the matrix.
 
+Each stack with each of its Pythons is a candidate. The best one that nothing objects to wins, and the
+objections to the others explain the choice, or name the way out.
+"""
+
+import datetime
 import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
-from tfmetal_setup.errors import NoStackError, UsageError
-from tfmetal_setup.machine import Machine
-from tfmetal_setup.matrix import Matrix, Situation, Stack, applying, minor
+from tfmetal_setup.errors import NoStackError
+from tfmetal_setup.machine import Device, Machine
+from tfmetal_setup.matrix import Matrix, Situation, Stack, applying, lock, minor
+from tfmetal_setup.planning import fit
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.request import Request, python_objection, releases
 
-Device = Literal["gpu", "cpu"]
-Candidate = tuple[str, Version]  # a stack's id, and one of its Pythons
-Objections = Mapping[Candidate, str]  # why the user's packages rule a candidate out
-
-
-@dataclass(frozen=True)
-class Request:
-    tensorflow: str | None = None
-    keras: Literal[2, 3] | None = None
-    python: Version | None = None
-    device: Literal["auto", "gpu", "cpu"] = "auto"
-    is_for_team: bool = field(default=False, compare=False)  # so a stack for the Macs' GPUs comes first
-    # For each field that a requirement filled in, that requirement, as a message quotes it.
-    lines: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
-
-    def asked(self, name: Literal["tensorflow", "keras", "python", "device"]) -> str:
-        """Who wants this field's value, as the start of a sentence."""
-        if name in self.lines:
-            return self.lines[name]
-        if name == "device":
-            return f"you asked for --device {self.device}"
-        if name == "tensorflow" and self.tensorflow == "latest":
-            return "you asked for the latest TensorFlow"
-        label = {"tensorflow": "TensorFlow", "keras": "Keras", "python": "Python"}[name]
-        return f"you asked for {label} {getattr(self, name)}"
-
-
-@dataclass(frozen=True, order=True)
-class Distance:
-    """How far a candidate's lock is from a file's pins. On the same device, the nearer one wins."""
-
-    keras: int = 0  # first, since it says most about the code that will run
-    others: int = 0
-    why: str = field(default="", compare=False)
+_STALE_AFTER = datetime.timedelta(days=183)
 
 
 @dataclass(frozen=True)
-class Choice:
+class _Candidate:
     stack: Stack
-    device: Device
-    pythons: tuple[Version, ...]  # all that fit, the preferred one first
-    reason: str
-    rejected: dict[str, str]  # why each newer stack lost
-    notes: tuple[str, ...]
+    python: Version
+    # By their cause: "tensorflow", "keras", "python", a file's "bound", or the "packages" in any other way.
+    objections: dict[str, str]
+    no_gpu: str  # why it cannot use this machine's GPU
+    distance: fit.Distance
 
 
 def choose(
-    machine: Machine,
-    request: Request,
-    matrix: Matrix,
-    objections: Objections | None = None,
-    distances: Mapping[Candidate, Distance] | None = None,
-) -> Choice:
-    return _Chooser(machine, request, matrix, objections or {}, distances or {}).choose()
+    machine: Machine, request: Request, matrix: Matrix, conflict: Callable[[Plan], str] | None = None
+) -> Plan:
+    """The best plan. `conflict` tries one out, and explains a misfit that the matrix does not know of."""
+    candidates = _candidates(machine, request, matrix)
+    first_conflict = ""
+    while True:
+        if all(each.objections for each in candidates):
+            raise _no_stack(machine, request, matrix, candidates, first_conflict)
+        plan = _plan(machine, request, matrix, candidates, first_conflict)
+        why = conflict(plan) if conflict else ""
+        if not why:
+            return plan
+        first_conflict = first_conflict or f"On {plan.stack.id}: {why}"
+        tried = next(each for each in candidates if (each.stack, each.python) == (plan.stack, plan.python))
+        tried.objections["packages"] = "the packages to add conflict with it"
 
 
-def situation(machine: Machine, stack: Stack, python: Version, device: Device) -> Situation:
-    plugin = stack.builds[machine.platform].plugin_version if device == "gpu" else None
-    return Situation(machine, stack.tensorflow, python, device == "gpu", plugin)
-
-
-def releases(text: str | None) -> SpecifierSet:
-    """The releases that a value of --tensorflow admits. A bare 2.18 means any 2.18.x."""
-    text = (text or "").strip()
-    series = re.fullmatch(r"(?:==\s*)?(\d+(\.\d+)?)", text)
-    if text == "latest":
-        specifier = ""
-    elif series:
-        specifier = f"=={series[1]}.*"
-    elif text[:1].isdigit():
-        specifier = f"=={text}"
-    else:
-        specifier = text
-    try:
-        return SpecifierSet(specifier)
-    except InvalidSpecifier:
-        hint = "Give a release (2.18), a patch release (2.18.1), a range ('>=2.16,<2.19') or latest."
-        raise UsageError("bad-request", f"{text!r} is not a TensorFlow version.", hint) from None
+def exactly(
+    machine: Machine, request: Request, matrix: Matrix, stack: str, device: Device, python: Version
+) -> Plan:
+    """The plan for this very stack, whatever the request and its packages would choose."""
+    plan = choose(machine, Request(stack, None, python, device), matrix)
+    return replace(plan, request=request).on(python)
 
 
 def keras_of(matrix: Matrix, tensorflow: Version) -> Literal[2, 3]:
     """The Keras generation of any release, going by the nearest stack."""
-    stacks = matrix.newest_first()
-    not_newer = [stack for stack in stacks if Version(stack.id) <= tensorflow]
-    return not_newer[0].keras if not_newer else stacks[-1].keras
+    return matrix.keras_of(tensorflow)
 
 
 def unavailable(machine: Machine, stack: Stack) -> str:
@@ -119,228 +83,230 @@ def obstacle(machine: Machine, matrix: Matrix, stack: Stack, python: Version) ->
     if not stack.builds[machine.platform].plugin_version:
         if machine.macos is None:
             return "Apple's plugin runs only on macOS"
-        if stack.note and not any(build.plugin_version for build in stack.builds.values()):
+        if stack.note and not stack.plugin_versions:
             return f"no release of Apple's plugin works with {stack.id}: {stack.note}"
         return f"no release of Apple's plugin works with {stack.id} on this kind of Mac"
-    rules = applying(matrix.no_gpu, situation(machine, stack, python, "gpu"))
+    rules = applying(matrix.no_gpu, stack.situation(machine, python, "gpu"))
     return rules[0].why if rules else ""
 
 
 def gpu_stacks(machine: Machine, matrix: Matrix) -> list[Stack]:
     """The stacks that can use this machine's GPU, newest first."""
-    return [stack for stack in matrix.newest_first() if _gpu_pythons(machine, matrix, stack)]
+    stacks = [stack for stack in matrix.newest_first() if not unavailable(machine, stack)]
+    return [each for each in stacks if not all(obstacle(machine, matrix, each, on) for on in each.pythons)]
 
 
-def _gpu_pythons(machine: Machine, matrix: Matrix, stack: Stack) -> list[Version]:
-    if unavailable(machine, stack):
-        return []
-    return [python for python in stack.pythons if not obstacle(machine, matrix, stack, python)]
-
-
-@dataclass(frozen=True)
-class _Chooser:
-    machine: Machine
-    request: Request
-    matrix: Matrix
-    objections: Objections
-    distances: Mapping[Candidate, Distance]
-
-    def choose(self) -> Choice:
-        newest_first = self.matrix.newest_first()
-        fitting = [stack for stack in newest_first if not self._misfit(stack)]
-        if not fitting:
-            raise self._nothing_fits()
-        if self.request.tensorflow == "latest":
-            fitting = fitting[:1]
-
-        # For the GPU the matrix's own order decides, and for the CPU the newest wins.
-        on_gpu = [stack for stack in self.matrix.stacks if stack in fitting and self._pythons(stack, "gpu")]
-        device: Device = "gpu" if on_gpu and self.request.device != "cpu" else "cpu"
-        contenders = on_gpu if device == "gpu" else self._for_teammates(fitting) or fitting
-        stack = min(contenders, key=lambda each: self._distance(each, device))
-
-        if device == "cpu":
-            reason = self._why_the_cpu(stack)
-        elif len(on_gpu) == 1 and self.request.tensorflow:
-            asked = self.request.asked("tensorflow")
-            reason = f"It can use this GPU, and {asked}."
-        elif len(on_gpu) == 1:
-            reason = "It is the only release that fits and can use this GPU."
-        elif stack is on_gpu[0]:
-            reason = "Of the releases that fit and can use this GPU, it has the best record on Macs."
-        else:
-            reason = "Of the releases that fit and can use this GPU, it is the nearest to your pins."
-        newer = newest_first[: newest_first.index(stack)]
-        rejected = {loser.id: self._why_it_lost(loser, stack, device) for loser in newer}
-        pythons = tuple(self._pythons(stack, device))
-        return Choice(stack, device, pythons, reason, rejected, self._notes(stack, device))
-
-    def _for_teammates(self, fitting: list[Stack]) -> list[Stack]:
-        """Those with which Apple silicon gets its GPU, if this choice is for others too."""
-        if not self.request.is_for_team or self.request.device == "cpu":
-            return []
-        builds = [
-            (stack, stack.builds.get("apple-silicon")) for stack in self.matrix.stacks if stack in fitting
-        ]
-        return [stack for stack, build in builds if build and build.plugin_version]
-
-    def _misfit(self, stack: Stack) -> str:
-        """Why the request rules this stack out on either device; empty if it does not."""
-        if stack.tensorflow not in releases(self.request.tensorflow):
-            return self.request.asked("tensorflow")
-        if why := unavailable(self.machine, stack):
-            return why
-        if self.request.keras not in (None, stack.keras):
-            return f"it has Keras {stack.keras}, and {self.request.asked('keras')}"
-        pythons = [python for python in stack.pythons if self._is_asked_python(python)]
-        if not pythons:
-            return f"it needs Python {_span(stack)}"
-        pythons_by_objection = defaultdict(list)
-        for python in pythons:
-            if (stack.id, python) not in self.objections:
-                return ""
-            pythons_by_objection[self.objections[stack.id, python]].append(str(python))
-        if len(pythons_by_objection) == 1:
-            return next(iter(pythons_by_objection))
-        return "; ".join(
-            f"with Python {', '.join(each)}, {why}" for why, each in pythons_by_objection.items()
-        )
-
-    def _is_asked_python(self, python: Version) -> bool:
-        return self.request.python is None or minor(self.request.python) == minor(python)
-
-    def _pythons(self, stack: Stack, device: Device) -> list[Version]:
-        """The Pythons on which the stack fits: the matrix's preferred one, then the newest first."""
-        possible = _gpu_pythons(self.machine, self.matrix, stack) if device == "gpu" else stack.pythons
-        asked = [python for python in possible if self._is_asked_python(python)]
-        usable = [python for python in asked if (stack.id, python) not in self.objections]
-        return sorted(usable, key=lambda python: (python == self.matrix.python, python), reverse=True)
-
-    def _distance(self, stack: Stack, device: Device) -> Distance:
-        python = self._pythons(stack, device)[0]
-        return self.distances.get((stack.id, python), Distance())
-
-    def _why_it_lost(self, loser: Stack, winner: Stack, device: Device) -> str:
-        if why := self._misfit(loser):
-            return why
-        if not self._pythons(loser, device):
-            return obstacle(self.machine, self.matrix, loser, self._pythons(loser, "cpu")[0])
-        distance = self._distance(loser, device)
-        if distance > self._distance(winner, device):
-            return distance.why
-        if loser.note:
-            return f"the matrix prefers {winner.id}: {loser.note}"
-        return f"the matrix prefers {winner.id}"
-
-    def _why_the_cpu(self, stack: Stack) -> str:
-        """The reason for a choice of the CPU. Raises if the request was for the GPU."""
-        if self.request.device == "cpu":
-            line = self.request.lines.get("device")
-            return f"It runs on the CPU, because {line}." if line else "It runs on the CPU, as asked."
-        cause, way_out = self._what_costs_the_gpu(stack)
-        if self.request.device == "gpu":
-            message = f"No stack that fits can use a GPU here, because {cause}."
-            raise NoStackError("no-stack", message, way_out or "Use --device cpu.")
-        return f"It runs on the CPU, because {cause}. {way_out}".strip()
-
-    def _what_costs_the_gpu(self, chosen: Stack) -> tuple[str, str]:
-        """The cause and the way out: the first condition that leaves none of the GPU's stacks."""
-        machine, matrix, request = self.machine, self.matrix, self.request
-        python = self._pythons(chosen, "cpu")[0]
-        capable = gpu_stacks(machine, matrix)
-        if not capable:
-            # The chosen stack may have no plugin anywhere, which would hide what is wrong with this machine.
-            installable = [stack for stack in matrix.stacks if not unavailable(machine, stack)]
-            with_plugin = [stack for stack in installable if stack.builds[machine.platform].plugin_version]
-            return obstacle(machine, matrix, [*with_plugin, chosen][0], python), ""
-
-        newest = capable[0]
-        advice = (
-            f"The newest release that can use this GPU is {newest.tensorflow}, "
-            f"with Keras {newest.keras} and Python {_span(newest)}"
-        )
-        # The advice must not clash with the rest of the request.
-        if not any(self._is_asked_python(each) for each in newest.pythons):
-            advice_options = f"--tensorflow {newest.id} --python {max(newest.pythons)}"
-        else:
-            advice_options = f"--tensorflow {newest.id}"
-        if request.keras not in (None, newest.keras):
-            advice_options += f" --keras {newest.keras}"
-        stacks = [stack for stack in capable if stack.tensorflow in releases(request.tensorflow)]
-        if not stacks or request.tensorflow == "latest":
-            cause = f"{request.asked('tensorflow')}, and {obstacle(machine, matrix, chosen, python)}"
-            return cause, f"{advice}: {advice_options}"
-
-        stacks = [stack for stack in stacks if request.keras in (None, stack.keras)]
-        if not stacks:
-            cause = f"{request.asked('keras')}, and no stack with that Keras can use this GPU"
-            return cause, f"{advice}: --keras {newest.keras}"
-
-        candidates: list[Candidate] = []
-        for stack in sorted(stacks, key=matrix.stacks.index):
-            candidates += [(stack.id, each) for each in _gpu_pythons(machine, matrix, stack)]
-        asked = [(stack_id, each) for stack_id, each in candidates if self._is_asked_python(each)]
-        if not asked:
-            newest_python = max(each for _, each in candidates)
-            cause = f"{request.asked('python')}, and no stack that fits can use this GPU with that Python"
-            return cause, f"For the GPU: --python {newest_python}"
-
-        # Only the user's packages are left to blame. Name the objection that rules out the most.
-        counts = Counter(self.objections[candidate] for candidate in asked)
-        objection, _ = counts.most_common(1)[0]
-        example = next(candidate[0] for candidate in asked if self.objections[candidate] == objection)
-        cause = f"your requirements rule out every stack that can use this GPU (on {example}, {objection})"
-        return cause, "For the GPU, loosen that requirement."
-
-    def _nothing_fits(self) -> NoStackError:
-        wanted = releases(self.request.tensorflow)
-        newest_first = self.matrix.newest_first()
-        losers = [stack for stack in newest_first if stack.tensorflow in wanted]
-        if losers:
-            reasons = [f"  {stack.id}: {self._misfit(stack)}" for stack in losers]
-            message = "\n".join([f"No stack fits this request on {self.machine}:", *reasons])
-        elif "tensorflow" in self.request.lines:
-            message = f"The matrix has no such TensorFlow, and {self.request.asked('tensorflow')}."
-        else:
-            message = f"The matrix has no TensorFlow {self.request.tensorflow}."
-
-        installable = [stack for stack in newest_first if not unavailable(self.machine, stack)]
-        named = re.search(r"(\d{1,9})\.(\d{1,9})", self.request.tensorflow or "")
-        if not installable or not named or any(stack.tensorflow in wanted for stack in installable):
-            return NoStackError("no-stack", message, "Ask for less, or see every stack: tfmetal-setup matrix")
-
-        def gap(stack: Stack) -> int:
-            majors = stack.tensorflow.major - int(named[1])
-            return abs(1000 * majors + stack.tensorflow.minor - int(named[2]))
-
-        near = min(installable, key=gap)
-        hint = f"The nearest stack here is {near.tensorflow}, with Keras {near.keras}: --tensorflow {near.id}"
-        return NoStackError("no-stack", message, hint)
-
-    def _notes(self, stack: Stack, device: Device) -> tuple[str, ...]:
-        machine = self.machine
-        unknown = []
-        generation = re.match(r"M(\d+)", machine.chip)
-        is_known_chip = generation and int(generation[1]) <= self.matrix.newest_chip
-        if machine.kind == "apple-silicon" and not is_known_chip:
-            unknown.append(f"this chip ({machine.chip})")
-        if machine.macos and machine.macos.major > self.matrix.newest_macos:
-            unknown.append(f"macOS {machine.macos}")
-
-        notes = []
-        build = stack.builds[machine.platform]
-        if device == "gpu" and build.bridge and not build.reports:
-            notes.append(
-                "No Mac is known to have run this stack, whose plugin loads through a bridge. "
-                "It uses the GPU only where the checks have passed."
+def _candidates(machine: Machine, request: Request, matrix: Matrix) -> list[_Candidate]:
+    """All that this machine can install, in the matrix's order of preference."""
+    wanted = fit.relevant(request.project + request.packages, matrix)
+    needs_the_lock = any(line.versions and line.name not in matrix.distributions for line in wanted.binding)
+    admitted = releases(request.tensorflow)
+    found = []
+    for stack in matrix.stacks:
+        if unavailable(machine, stack):
+            continue
+        pins = lock.read(matrix, stack, only=fit.may_be_held(matrix)) if needs_the_lock else []
+        for python in matrix.preferred(stack.pythons):
+            no_gpu = obstacle(machine, matrix, stack, python)
+            at = stack.situation(machine, python, "cpu" if no_gpu or request.device == "cpu" else "gpu")
+            locked = {name: pin.version for name, pin in lock.applying(pins, machine, python).items()}
+            objections = {}
+            if stack.tensorflow not in admitted:
+                objections["tensorflow"] = request.asked("tensorflow")
+            if request.keras not in (None, stack.keras):
+                objections["keras"] = f"it has Keras {stack.keras}, and {request.asked('keras')}"
+            if request.python is None:  # --python beats the files
+                objections["python"] = python_objection(wanted, machine, matrix, python)
+            elif minor(request.python) != minor(python):
+                objections["python"] = f"it needs Python {stack.python_span}, and {request.asked('python')}"
+            for line, why in fit.misfits(wanted, matrix, at, locked):
+                objections.setdefault("bound" if line.where and line.name in matrix.held else "packages", why)
+            objections = {cause: why for cause, why in objections.items() if why}
+            found.append(
+                _Candidate(stack, python, objections, no_gpu, fit.distance(wanted, matrix, at, locked))
             )
-        for what in unknown:
-            notes.append(f"The matrix is older than {what}; the checks will tell whether the stack works.")
-        if machine.rosetta:
-            notes.append("This tool is running under Rosetta; the environment still gets an Arm Python.")
-        return tuple(notes)
+
+    # A TensorFlow that the user named on the command line beats a file's bounds, as it does its pins.
+    is_named = request.tensorflow and "tensorflow" not in request.because
+    if is_named and all(each.objections for each in found):
+        for each in found:
+            each.objections.pop("bound", None)
+    return found
 
 
-def _span(stack: Stack) -> str:
-    oldest, newest = min(stack.pythons), max(stack.pythons)
-    return str(oldest) if oldest == newest else f"{oldest} to {newest}"
+def _plan(machine: Machine, request: Request, matrix: Matrix, every: list[_Candidate], conflict: str) -> Plan:
+    """The plan for the best of the candidates that fit."""
+    fitting = [each for each in every if not each.objections]
+    newest_first = sorted(fitting, key=lambda each: each.stack.tensorflow, reverse=True)
+    if request.tensorflow == "latest":
+        fitting = [each for each in fitting if each.stack is newest_first[0].stack]
+
+    # For the GPU the matrix's own order decides, also for the teammates'. For the CPU the newest wins.
+    on_gpu = [each for each in fitting if not each.no_gpu and request.device != "cpu"]
+    for_team = [each for each in fitting if request.is_for_team and request.device != "cpu"]
+    for_team = [each for each in for_team if each.stack.plugin_on("apple-silicon")]
+    contenders = on_gpu or for_team or [each for each in newest_first if each in fitting]
+    on_best_python: dict[str, _Candidate] = {}
+    for each in contenders:
+        on_best_python.setdefault(each.stack.id, each)
+    best = min(on_best_python.values(), key=lambda each: each.distance)
+    stack = best.stack
+
+    if not on_gpu:
+        reason = _why_the_cpu(request, best, every, conflict)
+    elif len(on_best_python) == 1 and request.tensorflow:
+        reason = f"It can use this GPU, and {request.asked('tensorflow')}."
+    elif len(on_best_python) == 1:
+        reason = "It is the only release that fits and can use this GPU."
+    elif stack is on_gpu[0].stack:
+        reason = "Of the releases that fit and can use this GPU, it has the best record on Macs."
+    else:
+        reason = "Of the releases that fit and can use this GPU, it is the nearest to your pins."
+
+    rejected = {}
+    for loser in matrix.newest_first()[: matrix.newest_first().index(stack)]:
+        its_best = next((each for each in fitting if each.stack is loser), None)
+        if its_best is None:
+            rejected[loser.id] = _why_not(machine, loser, every)
+        elif on_gpu and loser.id not in on_best_python:
+            rejected[loser.id] = its_best.no_gpu
+        elif its_best.distance > best.distance:
+            rejected[loser.id] = its_best.distance.why
+        else:
+            rejected[loser.id] = f"the matrix prefers {stack.id}: {loser.note}".removesuffix(": ")
+
+    plan = Plan(machine, request, matrix, stack, "gpu" if on_gpu else "cpu", (), reason, rejected)
+    plan = plan.on(*(each.python for each in contenders if each.stack is stack))
+    return replace(plan, notes=_notes(plan))
+
+
+def _why_not(machine: Machine, stack: Stack, every: list[_Candidate]) -> str:
+    """The first objection to a stack on each of the Pythons that have the fewest."""
+    own = [each for each in every if each.stack is stack]
+    if not own:
+        return unavailable(machine, stack)
+    pythons_by_objection = defaultdict(list)
+    for each in [each for each in own if "python" not in each.objections] or own:
+        pythons_by_objection[next(iter(each.objections.values()))].append(str(each.python))
+    if len(pythons_by_objection) == 1:
+        return next(iter(pythons_by_objection))
+    return "; ".join(f"with Python {', '.join(each)}, {why}" for why, each in pythons_by_objection.items())
+
+
+def _why_the_cpu(request: Request, chosen: _Candidate, every: list[_Candidate], conflict: str) -> str:
+    """Raises if the request was for the GPU."""
+    if request.device == "cpu":
+        line = request.because.get("device")
+        return f"It runs on the CPU, because {line}." if line else "It runs on the CPU, as asked."
+    with_gpu = [each for each in every if not each.no_gpu]
+    as_asked = [each for each in with_gpu if each.objections and "tensorflow" not in each.objections]
+    if not with_gpu:
+        # The chosen stack may have no plugin anywhere, which would hide what is wrong with this machine.
+        cause = next((each.no_gpu for each in every if each.stack.plugin_versions), chosen.no_gpu)
+    elif as_asked and request.tensorflow != "latest":
+        example = _nearest(request, as_asked, None)
+        objection = next(iter(example.objections.values()))
+        cause = f"no stack that can use this GPU fits (on {example.stack.id}, {objection})"
+    else:
+        cause = f"{request.asked('tensorflow')}, and {chosen.no_gpu}"
+
+    hint = ""
+    if with_gpu:
+        nearest = _nearest(request, with_gpu, chosen.stack.tensorflow)
+        hint = _way_out("The nearest stack that can use this GPU", request, nearest)
+    if request.device == "gpu":
+        message = f"This cannot run on the GPU, because {cause}.\n{conflict}"
+        raise NoStackError("no-stack", message.strip(), hint or "Use --device cpu.")
+    sentences = [f"It runs on the CPU, because {cause}.", conflict if with_gpu else "", hint]
+    return " ".join(filter(None, sentences))
+
+
+def _no_stack(
+    machine: Machine, request: Request, matrix: Matrix, every: list[_Candidate], conflict: str
+) -> NoStackError:
+    asked = [stack for stack in matrix.newest_first() if stack.tensorflow in releases(request.tensorflow)]
+    if asked:
+        reasons = [f"  {stack.id}: {_why_not(machine, stack, every)}" for stack in asked]
+        message = "\n".join([f"No stack fits this request on {machine}:", *reasons, conflict]).strip()
+    else:
+        message = f"The matrix has no such TensorFlow, and {request.asked('tensorflow')}."
+    if not every:
+        return NoStackError("no-stack", message, "Update macOS, or see every stack: tfmetal-setup matrix")
+    named = re.search(r"\d{1,9}\.\d{1,9}", request.tensorflow or "")
+    on_gpu = [each for each in every if not each.no_gpu and request.device == "gpu"]
+    nearest = _nearest(request, on_gpu or every, Version(named[0]) if named else None)
+    return NoStackError("no-stack", message, _way_out("The nearest stack", request, nearest))
+
+
+def _nearest(request: Request, among: list[_Candidate], release: Version | None) -> _Candidate:
+    """The candidate for which the user has to give up least. Options are easier to change than packages."""
+
+    def cost(each: _Candidate) -> tuple[object, ...]:
+        tensorflow, causes = each.stack.tensorflow, each.objections
+        gap = 0
+        if release and "tensorflow" in causes:
+            gap = abs(1000 * (tensorflow.major - release.major) + tensorflow.minor - release.minor)
+        loses_gpu = bool(each.no_gpu) and request.device != "cpu"
+        return "packages" in causes, len(causes), "tensorflow" in causes, gap, loses_gpu, each.distance
+
+    return min(among, key=cost)
+
+
+def _way_out(subject: str, request: Request, nearest: _Candidate) -> str:
+    """The options that lead to this candidate."""
+    stack, causes = nearest.stack, nearest.objections
+    start = f"{subject} is {stack.tensorflow}, with Keras {stack.keras}"
+    if "packages" in causes:
+        return f"{start}, but {causes['packages']}. Loosen that requirement, or leave it out."
+    options = f"--tensorflow {stack.id}"
+    if "keras" in causes:
+        options += f" --keras {stack.keras}"
+    if "python" in causes:
+        options += f" --python {nearest.python}"
+    if request.device == "gpu" and nearest.no_gpu:
+        options += " --device cpu"
+    if "bound" in causes:
+        return f"{start}. Loosen the file's bound, or take the lock's version all the same: {options}"
+    return f"{start}: {options}"
+
+
+def _notes(plan: Plan) -> tuple[str, ...]:
+    machine, matrix = plan.machine, plan.matrix
+    notes = []
+    if plan.bridge and not plan.stack.builds[machine.platform].reports:
+        notes.append(
+            "No Mac is known to have run this stack, whose plugin loads through a bridge. "
+            "It uses the GPU only where the checks have passed."
+        )
+    too_new = "The matrix is older than {}; the checks will tell whether the stack works."
+    generation = re.match(r"M(\d+)", machine.chip)
+    if machine.kind == "apple-silicon" and not (generation and int(generation[1]) <= matrix.newest_chip):
+        notes.append(too_new.format(f"this chip ({machine.chip})"))
+    if machine.macos and machine.macos.major > matrix.newest_macos:
+        notes.append(too_new.format(f"macOS {machine.macos}"))
+    if machine.rosetta:
+        notes.append("This tool is running under Rosetta; the environment still gets an Arm Python.")
+    if plan.request.tensorflow == "latest" and datetime.date.today() - matrix.updated > _STALE_AFTER:
+        notes.append(f"The matrix dates from {matrix.updated}; a newer one may have a later TensorFlow.")
+    return tuple(notes)
+
+
+# SHIM
+Choice = Plan
+__all__ = [
+    "Choice",
+    "Device",
+    "Request",
+    "choose",
+    "exactly",
+    "gpu_stacks",
+    "keras_of",
+    "obstacle",
+    "releases",
+    "situation",
+    "unavailable",
+]
+
+
+def situation(machine: Machine, stack: Stack, python: Version, device: Device) -> "Situation":
+    return stack.situation(machine, python, device)

@@ -1,177 +1,254 @@
-"""How well the user's packages fit a stack, as far as the matrix and the lock can tell without the network.
+"""How the user's packages fit a stack, as far as the matrix and the lock can tell without the network.
 
 A bound, such as `numpy<2`, says what the user's code needs, so a stack that breaks it is ruled out. A pin
 in a file, such as `numpy==1.23.5`, mostly says what was installed when the file was frozen. It draws the
 choice towards the nearest stack, and then gives way to the lock. On the command line both are binding.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from tfmetal_setup.matrix import Addon, Matrix, Situation, applying, bounds
-from tfmetal_setup.planning import ranges
-from tfmetal_setup.planning.choice import Distance, keras_of
-from tfmetal_setup.planning.intent import asks
-from tfmetal_setup.planning.requirements import Line, Wanted
+from tfmetal_setup.matrix import Addon, Cap, Matrix, Situation, applying, bounds
+from tfmetal_setup.matrix.lock import Pin
+from tfmetal_setup.planning import ranges, requirements
+from tfmetal_setup.planning.request import minor_releases, releases
+from tfmetal_setup.planning.requirements import Line, Requirements, asks, names
 
 _OTHER_MINOR_RELEASE = 1
 _AVOIDED_BY_AN_ADDON = 5
 _OTHER_MAJOR_RELEASE = 10
 
+Versions = Mapping[str, str]  # of a stack's packages
 
-def relevant(wanted: Wanted, matrix: Matrix) -> Wanted:
+
+@dataclass(frozen=True, order=True)
+class Distance:
+    """How far a stack is from a file's pins. On the same device, the nearer one wins."""
+
+    keras: int = 0  # first, since it says most about the code that will run
+    others: int = 0
+    why: str = field(default="", compare=False)
+
+
+def may_be_held(matrix: Matrix) -> set[str]:
+    return {*matrix.held, *(cap.name for cap in matrix.caps)}
+
+
+def relevant(wanted: Requirements, matrix: Matrix) -> Requirements:
     """Only the lines that can make one stack fit better than another."""
-    names = set(matrix.held)
-    for rules in (matrix.caps, matrix.addons, matrix.needs):
-        names.update(rule.name for rule in rules)
-    lines = [line for line in wanted.lines if line.name in names or line.wheel]
-    constraints = [line for line in wanted.constraints if line.name in matrix.held]
-    return Wanted(lines, constraints, last_locked=wanted.last_locked)
+    known = {*may_be_held(matrix), *matrix.distributions}
+    known.update(rule.name for rules in (matrix.addons, matrix.needs) for rule in rules)
+    lines = [line for line in wanted.lines if line.name in known or line.wheel]
+    return replace(
+        wanted, lines=lines, constraints=[each for each in wanted.constraints if each.name in known]
+    )
 
 
-def without_bounds_from_files(wanted: Wanted, matrix: Matrix) -> Wanted:
-    def keep(lines: list[Line]) -> list[Line]:
-        return [line for line in lines if not _is_bound_from_file(line, matrix)]
-
-    return replace(wanted, lines=keep(wanted.lines), constraints=keep(wanted.constraints))
+def breaks(line: Line, limits: Mapping[str, SpecifierSet]) -> bool:
+    """Whether the line admits none of the releases that `bounds.limits` does."""
+    return line.name in limits and not ranges.overlap(limits[line.name], line.versions)
 
 
-def objection(known: Matrix, at: Situation, versions: Mapping[str, str], wanted: Wanted) -> str:
-    """Why these packages cannot go on a stack that has these versions; empty if no reason is known."""
-    markers = at.machine.markers(at.python)
-    held = {name: versions[name] for name in bounds.held(known, at, versions)}
-    addons = applying(known.addons, at)
-    for line in (*wanted.lines, *wanted.constraints):
-        is_binding = not line.where or _is_bound_from_file(line, known)
-        is_unmet = line.name in held and not ranges.admits(line.versions, held[line.name])
-        if is_binding and is_unmet and line.applies(markers):
-            return f"it holds {line.name} at {held[line.name]}, and {asks([line])}"
+def objection(matrix: Matrix, at: Situation, locked: Versions, wanted: Requirements) -> str:
+    """Why these packages cannot go on a stack; empty if no reason is known."""
+    return next((why for _, why in misfits(wanted, matrix, at, locked)), "")
 
+
+def misfits(
+    wanted: Requirements, matrix: Matrix, at: Situation, locked: Versions
+) -> Iterator[tuple[Line, str]]:
+    """Each line that rules a stack out, with the reason."""
+    if not wanted.binding:
+        return
+    markers, core = at.machine.markers(at.python), bounds.core(matrix)
+    limits = bounds.limits(matrix, at, locked)
+    held = bounds.held(matrix, at, locked)
+    for line in wanted.binding:
+        is_binding = not line.where or (line.name in matrix.held and not line.pin)
+        if line.name in held and is_binding and line.applies(markers) and breaks(line, limits):
+            yield line, f"it holds {line.name} at {locked[line.name]}, and {asks([line])}"
     for line in wanted.lines:
-        is_answered_by_the_stack = line.name in held or line.name in bounds.core(known)
-        if is_answered_by_the_stack or not line.applies(markers):
-            continue
-        if line.wheel and not line.wheel.runs_on(at.python):
-            return f"{asks([line])}, which is built for another Python"
-        why = _against_addon(line, addons, at) or _against_caps(line, known, at)
-        why = why or _against_needs(line, known, held)
-        if why:
-            return why
+        is_answered = line.name in held or line.name in core
+        if not is_answered and line.applies(markers) and (why := _against(line, matrix, at, limits)):
+            yield line, why
+
+
+def _against(line: Line, matrix: Matrix, at: Situation, limits: Mapping[str, SpecifierSet]) -> str:
+    """Why a package that the stack does not hold cannot join it."""
+    if line.wheel and not line.wheel.runs_on(at.python):
+        return f"{asks([line])}, which is built for another Python"
+    if breaks(line, limits) and not _gives_way(line, matrix, at):
+        addons = applying((addon for addon in matrix.addons if addon.name == line.name), at)
+        refusal = next((addon.refuse for addon in addons if addon.refuse), "")
+        if not refusal:
+            return f"it works with {line.name}{limits[line.name]}, and {asks([line])}"
+        if not line.url:  # a refusal is about the releases on the index, and this may be the user's own build
+            return f"{line.name} cannot join it: {refusal}"
+    for needs in matrix.needs:
+        if needs.name == line.name and ranges.is_within(line.versions, needs.releases):
+            for need in needs.requires:
+                if need.name in limits and not ranges.overlap(need.specifier, limits[need.name]):
+                    return f"it has {need.name}{limits[need.name]}, and {line.shown} needs {need}"
     return ""
 
 
-def distance(known: Matrix, at: Situation, versions: Mapping[str, str], wanted: Wanted) -> Distance:
-    """How far a stack that has these versions is from the pins in the user's files."""
+def _gives_way(line: Line, matrix: Matrix, at: Situation) -> bool:
+    """Whether this is a file's pin that is replaced if it does not work with the stack."""
+    if not (line.where and line.pin) or line.url:
+        return False
+    rules: list[Cap | Addon] = [*matrix.caps, *(addon for addon in matrix.addons if addon.replaces_pin)]
+    return any(rule.name == line.name and rule.when.holds(at) for rule in rules)
+
+
+def distance(wanted: Requirements, matrix: Matrix, at: Situation, locked: Versions) -> Distance:
     markers = at.machine.markers(at.python)
     keras = others = 0
-    whys = []
-    for line in (*wanted.lines, *wanted.constraints):
-        if not line.pin or not line.applies(markers):
+    whys = cautions(matrix, at, wanted.lines)
+    keras += _AVOIDED_BY_AN_ADDON * len(whys)
+    for line in wanted.binding:
+        if not (line.pin and line.applies(markers)):
             continue
-        if works := _addon_replacement(line, known, at):
-            others += _OTHER_MAJOR_RELEASE
-            whys.append(f"it works with {line.name}{works}, and {asks([line])}")
-        elif line.name in known.held and line.name in versions:
-            gap = _gap(line.pin, Version(versions[line.name]))
-            if line.name == "keras":
-                keras += gap
-            else:
-                others += gap
-            if gap:
-                whys.append(f"it holds {line.name} at {versions[line.name]}, and {asks([line])}")
-    for caution in cautions(known, at, wanted.lines):
-        keras += _AVOIDED_BY_AN_ADDON
-        whys.append(caution)
+        if line.name in matrix.held and line.name in locked:
+            gap = _gap(line.pin, Version(locked[line.name]))
+            keras += gap if line.name == "keras" else 0
+            others += 0 if line.name == "keras" else gap
+            whys += [f"it holds {line.name} at {locked[line.name]}, and {asks([line])}"] if gap else []
+        elif any(addon.name == line.name for addon in matrix.addons):
+            limits = bounds.limits(matrix, at, locked)
+            if breaks(line, limits):
+                others += _OTHER_MAJOR_RELEASE
+                whys.append(f"it works with {line.name}{limits[line.name]}, and {asks([line])}")
     for line in wanted.last_locked:
-        if line.name in known.distributions and line.pin and line.pin.minor != at.tensorflow.minor:
-            keras += _OTHER_MAJOR_RELEASE * (keras_of(known, line.pin) != keras_of(known, at.tensorflow))
+        if line.pin and line.pin.minor != at.tensorflow.minor:
+            keras += _OTHER_MAJOR_RELEASE * (matrix.keras_of(line.pin) != matrix.keras_of(at.tensorflow))
             others += abs(line.pin.minor - at.tensorflow.minor)
             whys.append(f"{line.where} has {line.shown}")
     return Distance(keras, others, "; ".join(whys))
 
 
-def cautions(known: Matrix, at: Situation, lines: Iterable[Line]) -> list[str]:
-    """Why some of these add-ons would do better on another stack."""
-    markers = at.machine.markers(at.python)
-    names = {line.name for line in lines if line.applies(markers)}
-    avoiding = [addon for addon in known.addons if addon.avoid and addon.name in names]
-    return [addon.avoid for addon in applying(avoiding, at)]
-
-
-def replacement(line: Line, known: Matrix, at: Situation) -> SpecifierSet | None:
-    """The releases that take the place of a file's pin that would install, and then not work."""
-    capped = _capped(line.name, known, at)
-    if _is_pin_from_file(line) and not ranges.overlap(capped, line.versions):
-        return capped
-    return _addon_replacement(line, known, at)
-
-
-def _addon_replacement(line: Line, known: Matrix, at: Situation) -> SpecifierSet | None:
-    for addon in known.addons:
-        if addon.name == line.name and _gives_way(line, addon) and addon.when.holds(at):
-            works = addon.requirements(at.tensorflow)[0].specifier
-            if not ranges.overlap(works, line.versions):
-                return works
-    return None
-
-
-def _gives_way(line: Line, addon: Addon) -> bool:
-    return addon.replaces_pin and _is_pin_from_file(line)
-
-
-def _is_pin_from_file(line: Line) -> bool:
-    return bool(line.where and line.pin) and not line.url
-
-
-def _capped(name: str, known: Matrix, at: Situation) -> SpecifierSet:
-    """The releases of a package that every cap admits."""
-    admitted = SpecifierSet()
-    for cap in known.caps:
-        if cap.name == name and cap.when.holds(at):
-            admitted &= cap.require.specifier
-    return admitted
-
-
-def _against_caps(line: Line, known: Matrix, at: Situation) -> str:
-    capped = _capped(line.name, known, at)
-    if _is_pin_from_file(line) or not capped or ranges.overlap(capped, line.versions):
-        return ""
-    return f"it works with {line.name}{capped}, and {asks([line])}"
-
-
-def _is_bound_from_file(line: Line, matrix: Matrix) -> bool:
-    return bool(line.where) and line.name in matrix.held and not line.pin
-
-
-def _against_addon(line: Line, addons: list[Addon], at: Situation) -> str:
-    for addon in addons:
-        if addon.name != line.name:
-            continue
-        # A refusal is about the releases on the index, and this may be the user's own build.
-        if addon.refuse and not line.url:
-            return f"{line.name} cannot join it: {addon.refuse}"
-        works = addon.requirements(at.tensorflow)[0]
-        if not ranges.overlap(works.specifier, line.versions) and not _gives_way(line, addon):
-            return f"it works with {works}, and {asks([line])}"
-    return ""
-
-
-def _against_needs(line: Line, known: Matrix, held: Mapping[str, str]) -> str:
-    for needs in known.needs:
-        if needs.name != line.name or not ranges.is_within(line.versions, needs.releases):
-            continue
-        for need in needs.requires:
-            if need.name in held and not ranges.admits(need.specifier, held[need.name]):
-                return f"it holds {need.name} at {held[need.name]}, and {line.shown} needs {need}"
-    return ""
-
-
 def _gap(pinned: Version, locked: Version) -> int:
     if pinned.major != locked.major:
         return _OTHER_MAJOR_RELEASE
-    if pinned.minor != locked.minor:
-        return _OTHER_MINOR_RELEASE
-    return 0
+    return _OTHER_MINOR_RELEASE if pinned.minor != locked.minor else 0
+
+
+def cautions(matrix: Matrix, at: Situation, lines: Iterable[Line]) -> list[str]:
+    """Why some of these add-ons would do better on another stack."""
+    markers = at.machine.markers(at.python)
+    asked = {line.name for line in lines if line.applies(markers)}
+    avoiding = [addon for addon in matrix.addons if addon.avoid and addon.name in asked]
+    return [addon.avoid for addon in applying(avoiding, at)]
+
+
+def remainder(wanted: Requirements, matrix: Matrix, at: Situation, locked: Versions) -> Requirements:
+    """What is left to install on top of a lock. Every line that is not followed as written gets a note."""
+    markers, core = at.machine.markers(at.python), bounds.core(matrix)
+    left = replace(wanted, lines=[], constraints=[], optional=[], changes=list(wanted.changes))
+    for bound in wanted.pythons:
+        if not bound.admits(at.python):
+            left.changes.append(f"{bound}: replaced by Python {at.python}, which you named")
+
+    limits = bounds.limits(matrix, at, locked) if wanted.binding else {}
+    for asked, kept in ((wanted.lines, left.lines), (wanted.constraints, left.constraints)):
+        for line in asked:
+            # The stack keeps other TensorFlows out by itself.
+            if not line.applies(markers) or (line.keeps_out and line.name in core):
+                continue
+            change = ""
+            if line.name in core:
+                change = _about_core(line, wanted, matrix, at, locked)
+            elif not line.where:
+                kept.append(line)
+            elif line.name in locked:
+                change = _take_locked(line, left, locked[line.name], bounds.held(matrix, at, [line.name]))
+            elif line.name in matrix.held:
+                change = "dropped, as this TensorFlow does not use it"
+            elif why := names.why_dropped(line.name, on_a_mac=at.machine.macos is not None):
+                change = f"dropped, as {why}"
+            elif breaks(line, limits) and _gives_way(line, matrix, at):
+                kept.append(line.from_index(limits[line.name]))
+                change = f"replaced by {kept[-1].shown}, as it does not work with this TensorFlow"
+            else:
+                kept.append(line)
+            if change:
+                left.changes.append(f"{line}: {change}")
+
+    problems = []
+    for line in left.binding:
+        if line.missing_path:
+            problems.append(f"{line}: there is no file or folder {line.missing_path}")
+        elif line.wheel and not line.wheel.is_for(at.machine):
+            problems.append(f"{line}: this wheel is not built for {at.machine}")
+    if problems:
+        raise requirements.refusal(problems)
+
+    # A bare name says nothing more than another line for the same package.
+    detailed = {line.name for line in left.lines if line.text != line.name or line.hashes}
+    left.lines = [
+        line for line in left.lines if line.text != line.name or line.hashes or line.name not in detailed
+    ]
+    return left
+
+
+def _take_locked(line: Line, left: Requirements, version: str, is_held: object) -> str:
+    """Put in `left` what is to be done about a file's line for a locked package. Returns any change to it."""
+    is_met = not line.url and line.versions.contains(version, prereleases=True)
+    is_own_build = line.url and not line.missing_path
+    if not (is_met or is_held) and (is_own_build or not (line.pin or line.url)):
+        left.lines.append(line)  # even a constraint, since the lock has put another release there
+        return ""
+    if is_met and line.versions and not is_held:
+        left.constraints.append(line)  # so that no other package moves it out of bounds
+    if line.requirement and line.requirement.extras:
+        left.lines.append(line.from_index(SpecifierSet()))
+    return "" if is_met else f"replaced by the lock's {line.name}=={version}"
+
+
+def _about_core(line: Line, wanted: Requirements, matrix: Matrix, at: Situation, locked: Versions) -> str:
+    core = bounds.core(matrix)
+    ours = " and ".join(f"{name}=={locked[name]}" for name in locked if name in core)
+    is_met = line.name in locked and not line.url and locked[line.name] in line.versions
+    change = f"{'answered' if is_met else 'replaced'} by the stack's {ours}"
+    if _is_other_tensorflow(line, matrix, at):
+        markers = at.machine.markers(at.python)
+        for rival in wanted.lines:
+            is_for_this = rival.name in matrix.distributions and not _is_other_tensorflow(rival, matrix, at)
+            if is_for_this and rival.versions and rival.applies(markers):
+                return f"{change}; it disagrees with {rival}, and looks left over from before an upgrade"
+    return change
+
+
+def _is_other_tensorflow(line: Line, matrix: Matrix, at: Situation) -> bool:
+    return line.name in matrix.distributions and at.tensorflow not in releases(minor_releases([line]))
+
+
+def on_top_of(wanted: Requirements, matrix: Matrix, at: Situation, installed: Versions) -> Requirements:
+    """Like `remainder`, for an installed stack. A line for another TensorFlow stays, to be refused."""
+    left = remainder(wanted, matrix, at, installed)
+    left.lines += [line for line in wanted.lines if _is_other_tensorflow(line, matrix, at)]
+    return left
+
+
+def with_users_hashes(pins: Iterable[Pin], wanted: Requirements, at: Situation) -> tuple[Pin, ...]:
+    """Where a line has hashes for the release that is locked, a file must match the line and the lock."""
+    markers = at.machine.markers(at.python)
+    by_name = {pin.name: pin for pin in pins}
+    problems = []
+    for line in wanted.binding:
+        pin = by_name.get(line.name)
+        if (
+            not (pin and line.hashes and line.applies(markers))
+            or line.url
+            or pin.version not in line.versions
+        ):
+            continue
+        in_both = tuple(digest for digest in pin.hashes if f"sha256:{digest}" in line.hashes)
+        by_name[pin.name] = replace(pin, hashes=in_both)
+        if not in_both:
+            problems.append(f"{line}: no hash here matches the lock's files of {pin.name} {pin.version}")
+    if problems:
+        raise requirements.refusal(problems)
+    return tuple(by_name.values())

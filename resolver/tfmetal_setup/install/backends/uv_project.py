@@ -36,7 +36,7 @@ from tfmetal_setup.matrix import Stack, bounds, minor
 from tfmetal_setup.matrix.lock import Pin
 from tfmetal_setup.planning.choice import Request
 from tfmetal_setup.planning.planner import Plan, Planner
-from tfmetal_setup.planning.requirements import GUARD, Line, Wanted
+from tfmetal_setup.planning.requirements import GUARD, Line, Requirements
 from tfmetal_setup.util.interpreter import probe
 from tfmetal_setup.util.logs import logger
 
@@ -58,7 +58,7 @@ class UvProject(Backend):
     def planner(self) -> Planner:
         """For the stack that the project has, or else for the best one that its own lines allow."""
         chosen, own = self.chosen, old_form.own_lines(self._listing, self.matrix)
-        context = Wanted(pythons=own.pythons)
+        context = Requirements(pythons=own.pythons)
         if self._written and not (chosen.tensorflow or chosen.keras):
             stack, _ = self._written
             here = stack_on(self.machine.platform, self.matrix, stack) or stack
@@ -80,7 +80,7 @@ class UvProject(Backend):
         planner = Planner.of(chosen, self.machine, self.matrix, context)
         if chosen.device != self.chosen.device:
             why = f"the stack in {file} has no plugin (upgrade --device gpu gives it one)"
-            planner = replace(planner, request=replace(planner.request, lines={"device": why}))
+            planner = replace(planner, request=replace(planner.request, because={"device": why}))
         return planner
 
     def as_installed(self) -> Goal:
@@ -280,7 +280,7 @@ class UvProject(Backend):
                 goal,
                 stack=stack,
                 lock=tuple(Pin(name, version, ()) for name, version in stack.items()),
-                packages=Wanted(changes=goal.packages.changes),
+                packages=Requirements(changes=goal.packages.changes),
                 remove=frozenset(remove | (core & before.keys() - stack.keys())),
                 frozen=frozenset(stack),
                 refit=True,

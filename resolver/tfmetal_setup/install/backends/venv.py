@@ -181,5 +181,4 @@ def _on_a_python_with_wheels(planner: Planner, plan: Plan) -> Plan | None:
         return None
     others = [python for python in plan.choice.pythons if python != best.python]
     note = f"It takes Python {best.python}, because some pinned packages have no wheel for {plan.python}."
-    choice = replace(plan.choice, pythons=(best.python, *others), notes=(*plan.choice.notes, note))
-    return replace(best, choice=choice)
+    return plan.on(best.python, *others).with_note(note)

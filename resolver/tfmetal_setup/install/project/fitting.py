@@ -23,9 +23,8 @@ from tfmetal_setup.install.team import Target, Team
 from tfmetal_setup.matrix import Matrix, bounds, minor
 from tfmetal_setup.matrix.lock import Pin
 from tfmetal_setup.planning import ranges
-from tfmetal_setup.planning.intent import asks
 from tfmetal_setup.planning.planner import Plan
-from tfmetal_setup.planning.requirements import Line
+from tfmetal_setup.planning.requirements import Line, asks
 
 
 def make_room(draft: Draft, team: Team, plan: Plan, *, overrule: bool, python: Version | None = None) -> Team:

@@ -14,14 +14,13 @@ from tfmetal_setup.install.project.editing import FILE, as_line, read, run_uv
 from tfmetal_setup.install.project.listing import GROUP, Listing
 from tfmetal_setup.install.project.pyproject import put_constraints
 from tfmetal_setup.matrix import bounds
-from tfmetal_setup.planning.intent import asks
 from tfmetal_setup.planning.planner import Plan
 from tfmetal_setup.planning.remainder import on_top_of
-from tfmetal_setup.planning.requirements import Line, Wanted
+from tfmetal_setup.planning.requirements import Line, Requirements, asks
 from tfmetal_setup.util import addresses, files
 
 
-def to_add(found: Listing, asked: Wanted, plan: Plan) -> list[str]:
+def to_add(found: Listing, asked: Requirements, plan: Plan) -> list[str]:
     """The lines that the command was asked for, as the project is to list them. Raises for a bad one."""
     file, matrix = found.folder / FILE, plan.matrix
     if asked.sources or any(line.hashes for line in asked.lines):
@@ -42,7 +41,7 @@ def to_add(found: Listing, asked: Wanted, plan: Plan) -> list[str]:
     return [*(_relative(line, found.folder) for line in lines), *companions]
 
 
-def require_same_tensorflow(found: Listing, asked: Wanted, plan: Plan) -> None:
+def require_same_tensorflow(found: Listing, asked: Requirements, plan: Plan) -> None:
     for line in on_top_of(asked, plan.matrix, plan.situation, plan.packages).lines:
         if line.name in plan.matrix.distributions:
             message = f"Nothing was changed: {asks([line])}, and {found.folder / FILE} has {plan.stack.id}."

@@ -1,6 +1,6 @@
 """Read the packages that a user asks for, from the command line and from a project's dependency files.
 
-Each kind of file has a module with a `read(collector, file)`. All of them fill in one `Wanted`.
+Each kind of file has a module with a `read(collector, file)`. All of them fill in one `Requirements`.
 
     pyproject.toml        [project]; uv's sources, indexes and constraints; setuptools' dynamic `file` lists;
                           Poetry's and pixi's tables
@@ -23,15 +23,16 @@ from packaging.utils import canonicalize_name
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.planning.requirements import locks, pip
 from tfmetal_setup.planning.requirements.collector import Collector, Place
-from tfmetal_setup.planning.requirements.wanted import GUARD, Line, Wanted
+from tfmetal_setup.planning.requirements.wanted import GUARD, Line, Requirements, asks
 from tfmetal_setup.redaction import brief
 
-__all__ = ["GUARD", "Line", "Wanted", "read", "refusal"]
+__all__ = ["GUARD", "Line", "Requirements", "Wanted", "asks", "read", "refusal"]
+Wanted = Requirements  # SHIM
 
 _MAX_PROBLEMS_SHOWN = 50
 
 
-def read(packages: Iterable[str], files: Iterable[Path], extras: Iterable[str] = ()) -> Wanted:
+def read(packages: Iterable[str], files: Iterable[Path], extras: Iterable[str] = ()) -> Requirements:
     """`extras` names the files' optional groups to install. Raises one error that lists every bad line."""
     collector = Collector()
     for text in packages:
@@ -52,7 +53,7 @@ def read(packages: Iterable[str], files: Iterable[Path], extras: Iterable[str] =
             "bad-requirements", f"No file has an extra or group named {brief(unknown[0])}.", hint
         )
 
-    if paths and collector.wanted == Wanted():
+    if paths and collector.wanted == Requirements():
         listed = ", ".join(map(os.path.relpath, paths))
         collector.wanted.changes.append(f"{listed}: no package is listed there")
     if collector.conda_only:

@@ -19,7 +19,7 @@ from packaging.version import InvalidVersion
 
 from tfmetal_setup.planning import ranges
 from tfmetal_setup.planning.requirements import names
-from tfmetal_setup.planning.requirements.wanted import GUARD, Line, PythonBound, Wanted, Wheel
+from tfmetal_setup.planning.requirements.wanted import GUARD, Line, PythonBound, Requirements, Wheel
 from tfmetal_setup.redaction import redact
 
 NAME_THE_LIST = "name the requirements.txt or setup.py that lists the packages, or give them with --with"
@@ -29,7 +29,7 @@ _ARCHIVES = (".whl", ".tar.gz", ".tar.bz2", ".tgz", ".zip")
 _PATH_OR_ADDRESS = re.compile(r"[.~/]|[\w+]+://|file:|[^\s@;]*/")
 _DEPENDENCY_FILE = re.compile(r"(.*/)?([\w.-]+\.(txt|ya?ml|toml|cfg|ipynb)|Pipfile|setup\.py)")
 _TABLE_ROW = re.compile(r"(?P<name>[\w.-]+)\s+(?P<version>\d[\w.+!]*)(\s.*)?")  # as `pip list` prints it
-_SEVERAL = re.compile(r"[\w.-]+(\[[\w,-]*\])?([<>=!~]=?[\w.*]+)?,?\s+[A-Za-z][^@]*")
+_SEVERAL = re.compile(r"[\w.-]+(\[[\w,-]*\])?(,?[<>=!~]=?[\w.*]+)*(,\s*|\s+)[A-Za-z][^@]*")
 _WITH_EXTRAS = re.compile(r"\s*(?P<name>[\w.-]+)\s*\[(?P<extras>[^\]]*)\]")
 _EXTRAS = re.compile(r"(?P<location>.*?)(?P<extras>\[[\w,. -]*\])?")
 
@@ -66,7 +66,7 @@ class Place:
 
 @dataclass
 class Collector:
-    wanted: Wanted = field(default_factory=Wanted)
+    wanted: Requirements = field(default_factory=Requirements)
     problems: list[str] = field(default_factory=list)
     included: set[tuple[str, str]] = field(default_factory=set)  # each requirements file, with its role
     conda_only: list[str] = field(default_factory=list)  # conda's packages that pip has no use for
@@ -257,7 +257,7 @@ def _how_to_part(words: str, place: Place) -> str:
         return "this is a command; keep only its packages, one on each line"
     if place.where:
         return "put each package on a line of its own, and start a comment with #"
-    return "give each package as an argument of its own"
+    return "give each package as an argument of its own, as in --with pandas --with tqdm"
 
 
 def _is_dependency_file(text: str) -> bool:

@@ -128,6 +128,12 @@ class Line:
         return redact(f"{self.where}: {self.text}" if self.where else self.text)
 
 
+def asks(lines: list[Line]) -> str:
+    """These lines as a clause of a message."""
+    texts = " and ".join(dict.fromkeys(line.shown for line in lines))
+    return f"{lines[0].where} asks for {texts}" if lines[0].where else f"you asked for {texts}"
+
+
 @functools.lru_cache(maxsize=1024)
 def _holds(marker: str, markers: tuple[tuple[str, str], ...]) -> bool:
     """A stack is chosen before its interpreter, so a marker is judged for a whole minor release of Python."""
@@ -155,7 +161,7 @@ class PythonBound:
 
 
 @dataclass
-class Wanted:
+class Requirements:
     """Packages to add to a stack, and where they may come from."""
 
     lines: list[Line] = field(default_factory=list)
@@ -167,9 +173,18 @@ class Wanted:
     last_locked: list[Line] = field(default_factory=list)  # by another tool: the nearest stack wins
     require_hashes: bool = False
 
+    @property
+    def binding(self) -> list[Line]:
+        return [*self.lines, *self.constraints]
+
+    def __add__(self, other: "Requirements") -> "Requirements":
+        """What both say about the choice of a stack."""
+        keys = ("lines", "constraints", "pythons", "optional", "last_locked")
+        return Requirements(**{key: getattr(self, key) + getattr(other, key) for key in keys})
+
     def digest(self) -> str:
         """Identifies the request in a receipt, which must not hold the passwords in its addresses."""
         if not self.lines:
             return ""
-        texts = [" ".join([line.text, *line.hashes]) for line in (*self.lines, *self.constraints)]
+        texts = [" ".join([line.text, *line.hashes]) for line in self.binding]
         return hashlib.sha256("\n".join([*texts, *self.sources]).encode()).hexdigest()
