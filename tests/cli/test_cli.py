@@ -165,11 +165,12 @@ def test_a_full_output_ends_with_the_right_status(command, status):
 PROGRESS = """
 from tfmetal_setup.cli.output import progress
 from tfmetal_setup.util.logs import logger
-with progress():
-    logger.info("Installing")
-    logger.debug("", extra={"done": 20e6, "total": 80e6, "unit": "bytes"})
-    logger.info("Checking")
-    logger.debug("", extra={"done": 3, "total": 24})
+logger.addHandler(progress)
+logger.info("Installing")
+logger.debug("", extra={"done": 20e6, "total": 80e6, "unit": "bytes"})
+logger.info("Checking")
+logger.debug("", extra={"done": 3, "total": 24})
+progress.stop()
 """
 
 

@@ -11,6 +11,7 @@ from support import ROOT, run_python, snapshot
 from tfmetal_setup import environment
 from tfmetal_setup.checks import status
 from tfmetal_setup.cli.bench import draw
+from tfmetal_setup.cli.output import say
 from tfmetal_setup.commands.bench import MODELS, Bench, Row, measure
 from tfmetal_setup.environment import guard
 from tfmetal_setup.errors import UsageError
@@ -30,8 +31,9 @@ def own_env():
     return environment.find(sys.prefix)
 
 
-def test_the_drawing():
-    text = draw(RESULT)
+def test_the_drawing(capsys):
+    say(draw(RESULT))
+    text = capsys.readouterr().out
     lines = text.splitlines()
     assert lines[:3] == ["Apple M1, macOS 15.0", "tensorflow 2.18.1", "Fused kernels: adam, batch-norm"]
     assert [line for line in lines if line.startswith(tuple(MODELS))] == [
@@ -41,8 +43,9 @@ def test_the_drawing():
         "ResNet50: use the GPU, 160.3 times as fast",
     ]
     assert [line.count("#") for line in lines if line.endswith(" ms")] == [5, 40, 20, 38, 40, 40, 40, 1]
-    assert all(len(line) <= 80 and line.isprintable() for line in lines)
-    assert "GPU: ?[2Jno kernel" in text
+    assert all(line.isprintable() for line in lines)
+    assert max(map(len, draw(RESULT).splitlines())) <= 80
+    assert r"GPU: \x1b[2Jno kernel" in text
     assert "TFMETAL_DEVICE=cpu" in text
 
 
@@ -53,12 +56,10 @@ def test_without_the_guard_the_advice_does_not_need_it():
 
 
 def test_with_no_fused_kernel_it_says_how_to_get_them():
-    assert "doctor --fix" in draw(dataclasses.replace(RESULT, fused=()))
+    assert "doctor ENV --fix" in draw(dataclasses.replace(RESULT, fused=()))
 
 
-@pytest.mark.parametrize(
-    "options", [{"seconds": 0}, {"seconds": math.nan}, {"models": ["GPT"]}, {"models": []}]
-)
+@pytest.mark.parametrize("options", [{"seconds": 0}, {"seconds": math.nan}])
 def test_bad_input(own_env, options):
     with pytest.raises(UsageError):
         measure(own_env, **options)

@@ -450,7 +450,7 @@ def test_a_module_with_relative_imports_runs_with_m(cwd):
 
 def test_a_scripts_option_without_the_dashes_is_shown_its_place(cwd):
     done = cli("compare", PLAIN_ENV, "train.py", "--epochs", "3", status=2)
-    assert "train.py -- --epochs" in done.stderr
+    assert "SCRIPT -- --epochs" in done.stderr
 
 
 def test_a_failing_script_is_explained(cwd):

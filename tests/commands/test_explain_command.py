@@ -1,6 +1,5 @@
 """`explain` with an environment, the tables of kernels, and a pipe."""
 
-import io
 import json
 import os
 import signal
@@ -11,7 +10,7 @@ import pytest
 from support import TOOL, cli, cli_json
 from tfmetal_setup import machine
 from tfmetal_setup.commands import doctor
-from tfmetal_setup.commands.explain import explain, explain_file
+from tfmetal_setup.commands.explain import explain, explain_bytes
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.faults import finding
 from tfmetal_setup.faults.digest import MAX_BYTES
@@ -168,7 +167,7 @@ def test_a_log_must_be_text():
 
 def test_a_file_past_the_limit_is_refused():
     with pytest.raises(UsageError, match="larger than 64 MB"):
-        explain_file(io.BytesIO(bytes(MAX_BYTES + 1)))
+        explain_bytes(bytes(MAX_BYTES + 1))
 
 
 @pytest.mark.parametrize("harmless", ["", "Failed to get CPU frequency"])

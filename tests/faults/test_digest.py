@@ -22,10 +22,7 @@ def _small_segments(monkeypatch):
 
 
 def digested(data):
-    kept = digest.Digest()
-    for start in range(0, len(data), 7_001):
-        kept.add(data[start : start + 7_001])
-    return kept
+    return digest.digest(data[start : start + 7_001] for start in range(0, len(data), 7_001))
 
 
 def findings(data):
@@ -37,7 +34,7 @@ def findings(data):
 def test_a_long_log_gives_the_same_findings_from_a_part_of_it(error, at):
     steps = METAL + STEP * 7_000
     log = steps[:at] + error + steps[at:]
-    kept = digested(log).data()
+    kept = digested(log)
     assert len(kept) < 135_000
     assert findings(kept) == findings(log)
     assert len(findings(log)) == bool(error)
@@ -45,11 +42,11 @@ def test_a_long_log_gives_the_same_findings_from_a_part_of_it(error, at):
 
 def test_what_is_kept_does_not_grow_with_the_log():
     period = METAL + NO_KERNEL + UNKNOWN + STEP * 20
-    assert len(digested(period * 1500).data()) < 160_000
+    assert len(digested(period * 1500)) < 160_000
 
 
 def test_a_notebook_is_kept_whole_up_to_the_limit(monkeypatch):
     notebook = json.dumps({"cells": [{"cell_type": "code", "source": "x" * 300_000}]}).encode()
-    assert digested(notebook).data() == notebook
+    assert digested(notebook) == notebook
     monkeypatch.setattr(digest, "MAX_BYTES", 200_000)
-    assert digested(notebook).overflowed
+    assert 200_000 < len(digested(notebook)) < 210_000

@@ -230,13 +230,16 @@ def test_the_fix_names_the_environment_in_the_log(log, env):
 
 
 @pytest.mark.parametrize(
-    ("env", "is_virtual"),
-    [("/Users/me/.venv", True), ("/Users/me/miniforge3/envs/tf", False), ("/opt/homebrew", False)],
+    ("env", "is_shared"),
+    [
+        *(("/Users/me/.venv", False), ("/Users/me/miniforge3/envs/tf", False)),
+        *(("/Users/me/miniforge3", True), ("/opt/homebrew", True)),
+    ],
 )
-def test_add_is_not_the_only_way_where_it_would_refuse(env, is_virtual):
+def test_add_is_not_advised_where_it_would_refuse(env, is_shared):
     frame = f'File "{env}/lib/python3.11/site-packages/deepface/a.py", line 1\n'
     (found,) = explain(frame + "ModuleNotFoundError: No module named 'tf_keras'")
-    assert ("create NEW_ENV --with" in found.fix) != is_virtual
+    assert ("create NEW_ENV --with tf-keras" if is_shared else f"add {env} tf-keras") in found.fix
 
 
 def test_the_quote_is_the_line_relied_on():

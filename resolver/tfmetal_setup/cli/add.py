@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import tfmetal_setup as api
 from tfmetal_setup.cli import options, text, to_json
-from tfmetal_setup.cli.output import progress, show
-
-if TYPE_CHECKING:
-    from tfmetal_setup import Result
+from tfmetal_setup.cli.output import show
 
 
 @click.command(
@@ -30,9 +27,8 @@ def add(env: str, packages: tuple[str, ...], as_json: bool, **arguments: Any) ->
     """Install more packages without breaking the stack."""
     if not (packages or arguments["requirements"]):
         raise click.UsageError(f"Name a package to add to the environment {env}, or a file with -r.")
-    with progress():
-        result = api.add(env, packages, **arguments)
-    return _show(result, "Would change:" if arguments["dry_run"] else "Changed:", as_json=as_json)
+    result = api.add(env, packages, **arguments)
+    return _show(result, dry_run=arguments["dry_run"], as_json=as_json)
 
 
 @click.command(epilog=options.examples("remove myenv pandas", "remove myenv transformers --dry-run"))
@@ -44,19 +40,13 @@ def add(env: str, packages: tuple[str, ...], as_json: bool, **arguments: Any) ->
 @options.as_json
 def remove(env: str, packages: tuple[str, ...], as_json: bool, **arguments: Any) -> int:
     """Uninstall packages, with what only they needed."""
-    with progress():
-        result = api.remove(env, packages, **arguments)
-    return _show(result, "Would change:" if arguments["dry_run"] else "Changed:", as_json=as_json)
+    result = api.remove(env, packages, **arguments)
+    return _show(result, dry_run=arguments["dry_run"], as_json=as_json)
 
 
-def _show(result: Result, heading: str, *, as_json: bool) -> int:
-    message = (
-        "\n".join([heading, *text.indented(result.changes)]) if result.changes else "No version changed."
-    )
-    data = {
-        "path": str(result.path),
-        "changes": result.changes,
-        "checks": to_json.checks(result.checks),
-        "set_aside": to_json.paths(result.set_aside),
-    }
-    return show(message, lambda: data, as_json=as_json)
+def _show(result: api.Result, *, dry_run: bool, as_json: bool) -> int:
+    if as_json:
+        return show(to_json.result(result))
+    if not result.changes:
+        return show("No version changed.")
+    return show("\n".join(["Would change:" if dry_run else "Changed:", *text.indented(result.changes)]))

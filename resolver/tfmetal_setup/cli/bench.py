@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 import tfmetal_setup as api
 from tfmetal_setup.cli import options
-from tfmetal_setup.cli.output import progress, show
+from tfmetal_setup.cli.output import show
 
 if TYPE_CHECKING:
     from tfmetal_setup.commands.bench import Bench, Row
 
 _WIDTH = 80
 _LONGEST_BAR = 40
+_WITH_GUARD = "TFMETAL_DEVICE=cpu python train.py"
+_WITHOUT_GUARD = 'tf.config.set_visible_devices([], "GPU")'
 
 
 @click.command(epilog=options.examples("bench myenv", "bench myenv --seconds 180"))
@@ -24,32 +26,8 @@ _LONGEST_BAR = 40
 @options.as_json
 def bench(env: str, seconds: float, as_json: bool) -> int:
     """Time the CPU against the GPU, for each kind of model."""
-    with progress():
-        result = api.bench(env, seconds=seconds)
-    return show(draw(result), lambda: _to_json(result), as_json=as_json, ok=result.ok)
-
-
-def _to_json(result: Bench) -> dict[str, Any]:
-    rows = [
-        {
-            "model": row.model,
-            "cpu_ms": row.cpu_ms,
-            "stock_gpu_ms": row.stock_gpu_ms,
-            "gpu_ms": row.gpu_ms,
-            "error": row.error,
-            "use": row.use,
-        }
-        for row in result.rows
-    ]
-    return {
-        "rows": rows,
-        "gpu": result.gpu,
-        "guarded": result.guarded,
-        "machine": result.machine,
-        "packages": result.packages,
-        "fused": list(result.fused),
-        "held": result.held,
-    }
+    result = api.bench(env, seconds=seconds)
+    return show(vars(result) if as_json else draw(result), ok=result.ok)
 
 
 def draw(result: Bench) -> str:
@@ -58,18 +36,14 @@ def draw(result: Bench) -> str:
     for row in result.rows:
         lines += ["", f"{row.model}: {_verdict(row)}", *_bars(row)]
         for error in row.error.splitlines():
-            lines += textwrap.wrap(_printable(error), _WIDTH, initial_indent="  ", subsequent_indent="    ")
+            lines += textwrap.wrap(error, _WIDTH, initial_indent="  ", subsequent_indent="    ")
     return "\n".join([*lines, "", *_advice(result)])
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def _heading(result: Bench) -> list[str]:
     facts = [result.machine, ", ".join(f"{name} {version}" for name, version in result.packages.items())]
     if result.gpu and result.guarded:
-        kernels = ", ".join(result.fused) or "none are proved here. `tfmetal-setup doctor --fix` proves them."
+        kernels = ", ".join(result.fused) or "none yet; run `tfmetal-setup doctor ENV --fix`."
         facts += [f"Fused kernels: {kernels}", "Stock GPU is without the guard, so its results may be wrong."]
     facts.append("Milliseconds for a training step of 64 examples. Shorter is faster.")
 
@@ -106,18 +80,12 @@ def _verdict(row: Row) -> str:
 
 def _advice(result: Bench) -> list[str]:
     if not result.ok:
-        return ["Nothing could be timed. Run `tfmetal-setup doctor` on this environment."]
-    if result.held is not None:
-        reason = f"The GPU was not timed, because the guard keeps programs off it: {_printable(result.held)}"
-        return [*textwrap.wrap(reason, _WIDTH), "Run `tfmetal-setup doctor` on this environment."]
-    if not result.gpu:
-        return ["TensorFlow finds no GPU here. If it should, run `tfmetal-setup doctor`."]
-    if result.guarded:
-        return [
-            "Programs use the GPU by default. To run one on the CPU:",
-            "  TFMETAL_DEVICE=cpu python train.py",
-        ]
-    return [
-        "Programs use the GPU by default. To run one on the CPU, start it with:",
-        '  tf.config.set_visible_devices([], "GPU")',
-    ]
+        trouble = "Nothing could be timed."
+    elif result.held is not None:
+        trouble = f"The GPU was not timed, because the guard keeps programs off it: {result.held}"
+    elif not result.gpu:
+        trouble = "TensorFlow finds no GPU here."
+    else:
+        switch = _WITH_GUARD if result.guarded else _WITHOUT_GUARD
+        return ["Programs use the GPU by default. To run one on the CPU, start it with:", f"  {switch}"]
+    return [*textwrap.wrap(trouble, _WIDTH), "To look for the cause: tfmetal-setup doctor ENV"]

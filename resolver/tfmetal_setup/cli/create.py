@@ -1,18 +1,14 @@
-"""`tfmetal-setup create`: its options and its output."""
+"""`tfmetal-setup create` and `upgrade`: their options and their output."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import tfmetal_setup as api
 from tfmetal_setup.cli import options, text, to_json
-from tfmetal_setup.cli.output import progress, show
-from tfmetal_setup.cli.to_json import Data
-
-if TYPE_CHECKING:
-    from tfmetal_setup import Creation
+from tfmetal_setup.cli.output import show
 
 
 @click.command(
@@ -30,12 +26,36 @@ if TYPE_CHECKING:
 @options.as_json
 def create(env: str, as_json: bool, **arguments: Any) -> int:
     """Build an environment and prove that it works."""
-    with progress():
-        creation = api.create(env, **arguments)
-    return show(as_text(creation), lambda: as_data(creation), as_json=as_json)
+    creation = api.create(env, **arguments)
+    return show(_as_data(creation) if as_json else _as_text(creation))
 
 
-def as_text(creation: Creation) -> str:
+@click.command(
+    epilog=options.examples(
+        "upgrade myenv", "upgrade myenv --tensorflow 2.19 --dry-run", "upgrade myenv --python 3.12"
+    )
+)
+@options.env
+@options.stack
+@options.packages
+@options.kernel
+@options.dry_run
+@click.option("--force", is_flag=True, help="Go on without the packages that cannot come along.")
+@options.no_verify
+@options.timeout
+@options.as_json
+def upgrade(env: str, as_json: bool, **arguments: Any) -> int:
+    """Move to today's pins and guard, or to another stack.
+
+    Your packages, the Jupyter kernel and your files stay.
+    """
+    result = api.upgrade(env, **arguments)
+    if as_json:
+        return show(_as_data(result))
+    return show(_preview_text(result) if arguments["dry_run"] else _as_text(result))
+
+
+def _as_text(creation: api.Creation) -> str:
     """What this user needs next, and no more. `plan` has the rest."""
     plan, folder = creation.plan, text.path(creation.path)
     if creation.outcome == "unchanged":
@@ -46,7 +66,7 @@ def as_text(creation: Creation) -> str:
         device = "The CPU, as it failed its checks on the GPU"
     rows = [("Installed", text.headline(plan)), ("Device", device), ("Proved", _proof(creation))]
     if creation.device == "gpu":
-        rows.append(("Guard", _guard(creation)))
+        rows += _guard(creation)
     if creation.kernel:
         rows.append(("Kernel", creation.kernel))
     if creation.dropped:
@@ -63,33 +83,42 @@ def as_text(creation: Creation) -> str:
     return "\n".join([heading, *text.labelled(rows), *hold, "", next_step])
 
 
-def _guard(creation: Creation) -> str:
-    cured = {fault.id for fault in creation.plan.faults if fault.cures}
-    summary = f"cures {len(cured)} known faults of the plugin"
+def _preview_text(result: api.Upgrade) -> str:
+    if not result.changes:
+        held = " The guard holds it on the CPU." if result.device != result.plan.device else ""
+        return f"{text.path(result.path)} is up to date: {text.headline(result.plan)}.{held}"
+    lines = [f"{text.path(result.path)} would get {text.headline(result.plan)}."]
+    lines += text.section("It would change", text.indented(result.changes))
+    lines += text.section("These cannot come along, so it needs --force", text.indented(result.dropped))
+    return "\n".join(lines)
+
+
+def _guard(creation: api.Creation) -> list[tuple[str, str]]:
+    summary = text.guard(creation.plan)
     if creation.fused:
-        summary += f", and turns on {len(creation.fused)} fused kernels"
-    return summary
+        summary += f", and turns on {len(creation.fused)} speed-ups"
+    rows = [("Guard", summary)]
+    added = [cure for cure in creation.cures if cure not in creation.plan.cures]
+    if ops := [cure.removeprefix("cpu:") for cure in added if cure.startswith("cpu:")]:
+        rows.append(("On the CPU", f"{', '.join(ops)}, which this GPU gets wrong"))
+    return rows
 
 
-def _proof(creation: Creation) -> str:
+def _proof(creation: api.Creation) -> str:
     if not creation.checks:
         return f"nothing yet; run tfmetal-setup verify {text.path(creation.path)}"
     return f"{text.passed(creation.checks)} on the {creation.device.upper()}"
 
 
-def as_data(creation: Creation) -> Data:
-    return to_json.stack(creation.plan) | {
-        "path": str(creation.path),
+def _as_data(creation: api.Creation) -> to_json.Data:
+    return {
+        **to_json.plan(creation.plan),
+        **to_json.result(creation),
         "outcome": creation.outcome,
         "device": creation.device,
-        "changes": creation.changes,
         "hold": to_json.hold(creation.hold),
-        "checks": to_json.checks(creation.checks),
         "cures": creation.cures,
         "fused": creation.fused,
         "dropped": creation.dropped,
         "kernel": creation.kernel,
-        "set_aside": to_json.paths(creation.set_aside),
-        "replaced": creation.plan.wanted.changes,
-        "requested": creation.plan.requested,
     }

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import tfmetal_setup as api
 from tfmetal_setup.cli import options, text, to_json
-from tfmetal_setup.cli.output import progress, show
-from tfmetal_setup.cli.to_json import Data
-
-if TYPE_CHECKING:
-    from tfmetal_setup import Diagnosis
+from tfmetal_setup.cli.output import show
 
 
 @click.command(
@@ -29,25 +25,14 @@ def doctor(env: str | None, as_json: bool, **arguments: Any) -> int:
 
     ENV is a folder or an interpreter; by default the active environment.
     """
-    with progress():
-        result = api.doctor(env, **arguments)
-    message = _as_text(result, dry_run=arguments["dry_run"])
-    return show(message, lambda: _as_data(result), as_json=as_json, ok=result.ok)
+    result = api.doctor(env, **arguments)
+    if as_json:
+        data = {"machine": to_json.machine(result.machine), "findings": result.findings}
+        return show(data | to_json.result(result) | {"hold": to_json.hold(result.hold)}, ok=result.ok)
+    return show(_as_text(result, dry_run=arguments["dry_run"]), ok=result.ok)
 
 
-def _as_data(result: Diagnosis) -> Data:
-    return {
-        "machine": to_json.machine(result.machine),
-        "path": to_json.optional(result.path),
-        "findings": to_json.findings(result.findings),
-        "changes": result.changes,
-        "hold": to_json.hold(result.hold),
-        "set_aside": to_json.paths(result.set_aside),
-        "checks": to_json.checks(result.checks),
-    }
-
-
-def _as_text(result: Diagnosis, *, dry_run: bool) -> str:
+def _as_text(result: api.Diagnosis, *, dry_run: bool) -> str:
     lines = [f"{text.path(result.path)} on {result.machine}" if result.path else str(result.machine)]
     if result.findings:
         lines += ["", text.findings(result.findings)]

@@ -6,12 +6,12 @@ import select
 import signal
 import stat
 import sys
-from collections.abc import Callable
-from typing import BinaryIO, TextIO
+from collections.abc import Iterator
+from typing import BinaryIO
 
 import click
 
-from tfmetal_setup.cli import options, text, to_json
+from tfmetal_setup.cli import options, text
 from tfmetal_setup.cli.output import say, show
 from tfmetal_setup.errors import SetupError, UsageError
 
@@ -46,23 +46,19 @@ def explain(file: BinaryIO, env: str | None, quiet: bool, as_json: bool) -> int:
 
     In a pipe, the job's output shows as it comes, and the findings follow when the job ends.
     """
-    piped = _is_pipe(file)
-    if piped:
-        _outlive_the_job()
+    from tfmetal_setup.commands.explain import explain_bytes
+    from tfmetal_setup.faults.digest import MAX_BYTES, digest
 
-    from tfmetal_setup.commands.explain import explain_digest, explain_file
-    from tfmetal_setup.faults.digest import Digest
+    if _is_pipe(file):
+        screen = sys.stderr if as_json else sys.stdout
+        log = digest(_tee(file.fileno(), None if quiet else screen.fileno()))
+    else:
+        if file.isatty():
+            say("Paste the error, then press Ctrl-D.", err=True)
+        log = file.read(MAX_BYTES + 1)
 
     try:
-        if piped:
-            digest = Digest()
-            screen = sys.stderr if as_json else sys.stdout
-            _tee(file, None if quiet else screen, digest.add)
-            findings = explain_digest(digest, env=env)
-        else:
-            if file.isatty():
-                say("Paste the error, then press Ctrl-D.", err=True)
-            findings = explain_file(file, env=env)
+        findings = explain_bytes(log, env)
     except SetupError as error:
         if not as_json and error.details.get("findings"):
             say(text.findings(error.details["findings"]))  # type: ignore[arg-type]
@@ -72,7 +68,7 @@ def explain(file: BinaryIO, env: str | None, quiet: bool, as_json: bool) -> int:
     if all(finding.id == "harmless" for finding in findings):
         message = f"{message}\n\n{_NOTHING_FOUND}".lstrip()
     try:
-        return show(message, lambda: {"findings": to_json.findings(findings)}, as_json=as_json)
+        return show({"findings": findings} if as_json else message)
     except BrokenPipeError:
         # Our reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -88,31 +84,22 @@ def _is_pipe(file: BinaryIO) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
-def _outlive_the_job() -> None:
-    """Leave Ctrl-C and a closed terminal to the job. If we left first, its next line would kill it."""
+def _tee(pipe: int, screen: int | None) -> Iterator[bytes]:
+    """Each chunk that the job writes, which also goes to `screen`, until the job closes the pipe."""
+    # Leave Ctrl-C and a closed terminal to the job. If we left first, its next line would kill it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        os.set_blocking(pipe, True)  # some parents, such as Node, hand over a pipe that does not wait
 
-
-def _tee(pipe: BinaryIO, screen: TextIO | None, keep: Callable[[bytes], None]) -> None:
-    """Pass each byte to `screen` and to `keep` as it comes, until the job closes the pipe."""
     last = b"\n"
-    while chunk := _read(pipe.fileno()):
-        if screen and not _write(screen.fileno(), chunk):
+    while chunk := os.read(pipe, 1 << 16):
+        if screen and not _write(screen, chunk):
             screen = None  # the job must go on, so keep reading
-        keep(chunk)
+        yield chunk
         last = chunk
     if screen and not last.endswith(b"\n"):
-        _write(screen.fileno(), b"\n")
-
-
-def _read(descriptor: int) -> bytes:
-    while True:
-        try:
-            return os.read(descriptor, 1 << 16)
-        except BlockingIOError:  # some parents, such as Node, hand over a pipe that does not wait
-            select.select([descriptor], [], [])
+        _write(screen, b"\n")
 
 
 def _write(descriptor: int, data: bytes) -> bool:

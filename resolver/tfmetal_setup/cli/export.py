@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import tfmetal_setup as api
 from tfmetal_setup.cli import options, text, to_json
-from tfmetal_setup.cli.output import progress, say, show
-
-if TYPE_CHECKING:
-    from tfmetal_setup import Export
+from tfmetal_setup.cli.output import say, show
 
 
 @click.command(
@@ -35,18 +32,18 @@ if TYPE_CHECKING:
 @options.as_json
 def export(as_json: bool, **arguments: Any) -> int:
     """Write a stack, or what ENV holds, for pip, uv, Poetry or Pipenv."""
-    with progress():
-        result = api.export(**arguments)
-    message = _summary(result, is_of_environment=arguments["env"] is not None)
-    text_is_in_a_file = arguments["output"] or arguments["format"] == "pyproject"
-    if not text_is_in_a_file:
-        say(message, err=True)
-        message = result.text.rstrip()
-    data = {"text": result.text, "files": [str(file) for file in result.files], "devices": result.devices}
-    return show(message, lambda: to_json.stack(result.plan) | data, as_json=as_json)
+    result = api.export(**arguments)
+    summary = _summary(result, is_of_environment=arguments["env"] is not None)
+    is_in_a_file = arguments["output"] or arguments["format"] == "pyproject"
+    if not is_in_a_file:
+        say(summary, err=True)
+    if as_json:
+        data = {"text": result.text, "files": result.files, "devices": result.devices}
+        return show(to_json.plan(result.plan) | data)
+    return show(summary if is_in_a_file else result.text.rstrip())
 
 
-def _summary(result: Export, *, is_of_environment: bool) -> str:
+def _summary(result: api.Export, *, is_of_environment: bool) -> str:
     devices = ", ".join(f"{platform} {device.upper()}" for platform, device in result.devices.items())
     lines = [f"TensorFlow {result.plan.stack.tensorflow}: {devices}"]
     lines += [f"Wrote {text.path(file)}" for file in result.files]

@@ -8,7 +8,6 @@ import click
 
 from tfmetal_setup.cli import options, text, to_json
 from tfmetal_setup.cli.output import show
-from tfmetal_setup.cli.to_json import Data
 
 if TYPE_CHECKING:
     from tfmetal_setup.commands.matrix import ListedStack, Listing
@@ -30,7 +29,7 @@ def matrix(matrix: str | None, macos: str | None, chip: str | None, verbose: boo
     from tfmetal_setup.commands.matrix import list_stacks
 
     listing = list_stacks(matrix, macos, chip)
-    return show(_as_text(listing, verbose=verbose), lambda: _as_json(listing), as_json=as_json)
+    return show(_as_json(listing) if as_json else _as_text(listing, verbose=verbose))
 
 
 def _as_text(listing: Listing, *, verbose: bool) -> str:
@@ -82,21 +81,21 @@ def _evidence_text(evidence: Evidence) -> str:
     return f"{levels} ({'; '.join(macs)})" if macs else levels
 
 
-def _as_json(listing: Listing) -> Data:
+def _as_json(listing: Listing) -> to_json.Data:
     return {
-        "updated": listing.updated.isoformat(),
+        "updated": listing.updated,
         "machine": to_json.machine(listing.machine),
         "stacks": [_stack_json(listed) for listed in listing.stacks],
     }
 
 
-def _stack_json(listed: ListedStack) -> Data:
+def _stack_json(listed: ListedStack) -> to_json.Data:
     stack = listed.stack
     builds = {
         platform: {
             "distribution": build.distribution,
-            "macos": to_json.optional(build.macos),
-            "plugin": to_json.optional(build.bridge.plugin if build.bridge else build.plugin),
+            "macos": build.macos,
+            "plugin": build.bridge.plugin if build.bridge else build.plugin,
             "bridged": build.bridge is not None,
             "reports": build.reports,
         }
@@ -104,9 +103,9 @@ def _stack_json(listed: ListedStack) -> Data:
     }
     return {
         "id": stack.id,
-        "tensorflow": str(stack.tensorflow),
+        "tensorflow": stack.tensorflow,
         "keras": stack.keras,
-        "pythons": [str(python) for python in stack.pythons],
+        "pythons": stack.pythons,
         "builds": builds,
         "note": stack.note,
         "evidence": {platform: to_json.evidence(found) for platform, found in listed.evidence.items()},

@@ -1,11 +1,9 @@
 """Results on stdout; progress and errors on stderr."""
 
-import contextlib
 import io
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -20,6 +18,7 @@ _STATUS = re.compile(rf"^( *)({'|'.join(_COLOURS)})(?=[ :])", re.MULTILINE)
 
 def say(text: str, *, err: bool = False) -> None:
     """Print text as text: no control character in it reaches the terminal, and none fails to encode."""
+    progress.stop()
     stream = sys.stderr if err else sys.stdout
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")
@@ -32,14 +31,13 @@ def say(text: str, *, err: bool = False) -> None:
             raise
 
 
-def show(text: str, data: Callable[[], dict[str, Any]], *, as_json: bool, ok: bool = True) -> int:
-    """Print a command's result, and return its exit status."""
-    if as_json:
+def show(result: str | to_json.Data, *, ok: bool = True) -> int:
+    """Print a command's result, as text or as JSON, and return its exit status."""
+    if isinstance(result, dict):
         import json
 
-        click.echo(json.dumps({"schema": 1, "ok": ok, **data()}, indent=2))
-    elif text:
-        say(text)
+        result = json.dumps({"schema": 1, "ok": ok, **result}, indent=2, default=to_json.default)
+    say(result)
     return 0 if ok else 1
 
 
@@ -49,7 +47,7 @@ def fail(error: SetupError, *, as_json: bool) -> None:
         lines.append(f"Log: {error.log}")
     say("\n".join(line for line in lines if line), err=True)
     if as_json:
-        show("", lambda: to_json.error(error), as_json=True, ok=False)
+        show(to_json.error(error), ok=False)
 
 
 class _Progress(logging.Handler):
@@ -62,7 +60,6 @@ class _Progress(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.INFO:
-            self.stop()
             say(record.getMessage(), err=True)
             if sys.stderr.isatty():
                 self.start()
@@ -88,14 +85,7 @@ class _Progress(logging.Handler):
     def stop(self) -> None:
         if self.bar:
             self.bar.stop()
+            self.bar = None
 
 
-@contextlib.contextmanager
-def progress() -> Iterator[None]:
-    handler, logger = _Progress(), logging.getLogger("tfmetal_setup")
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        handler.stop()
-        logger.removeHandler(handler)
+progress = _Progress()

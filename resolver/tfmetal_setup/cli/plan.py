@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import click
 
 import tfmetal_setup as api
 from tfmetal_setup.cli import options, text, to_json
-from tfmetal_setup.cli.output import progress, show
-from tfmetal_setup.cli.to_json import Data
+from tfmetal_setup.cli.output import show
 
-if TYPE_CHECKING:
-    from tfmetal_setup import Plan
-
-_PACKAGES_SHOWN = 6
-_LINES_SHOWN = 8
+_MOST_SHOWN = 7  # packages or lines, without -v
 
 
 @click.command(epilog=options.examples("plan", 'plan --macos 15.6 --chip "M1 Ultra" --keras 2', "plan -v"))
@@ -30,17 +26,14 @@ def plan(env: str | None, verbose: bool, as_json: bool, **arguments: Any) -> int
 
     By default ENV is .venv, so in a uv project this plans for the project.
     """
-    with progress():
-        chosen = api.plan(env, **arguments)
-    return show(plan_text(chosen, verbose=verbose), lambda: plan_data(chosen), as_json=as_json)
+    chosen = api.plan(env, **arguments)
+    return show(_as_data(chosen) if as_json else _as_text(chosen, verbose=verbose))
 
 
-def plan_text(plan: Plan, *, verbose: bool) -> str:
+def _as_text(plan: api.Plan, *, verbose: bool) -> str:
     lines = [f"TensorFlow {plan.stack.id} on the {plan.device.upper()}, for {plan.machine}"]
     lines += text.labelled(_summary(plan, verbose=verbose))
-    changes = plan.wanted.changes
-    if not verbose and len(changes) > _LINES_SHOWN:
-        changes = [*changes[: _LINES_SHOWN - 1], f"and {len(changes) - _LINES_SHOWN + 1} more"]
+    changes = plan.wanted.changes if verbose else _first_few(plan.wanted.changes)
     lines += text.section("What becomes of your lines", text.indented(changes))
     if not verbose:
         return "\n".join(
@@ -55,21 +48,24 @@ def plan_text(plan: Plan, *, verbose: bool) -> str:
     return "\n".join(lines)
 
 
-def _summary(plan: Plan, *, verbose: bool) -> list[tuple[str, str]]:
+def _first_few(items: Sequence[str]) -> Sequence[str]:
+    if len(items) <= _MOST_SHOWN + 1:
+        return items
+    return [*items[:_MOST_SHOWN], f"and {len(items) - _MOST_SHOWN} more"]
+
+
+def _summary(plan: api.Plan, *, verbose: bool) -> list[tuple[str, str]]:
     rows = [("Installs", text.headline(plan))]
-    added = plan.requested
-    if not verbose and len(added) > _PACKAGES_SHOWN:
-        added = [*added[:_PACKAGES_SHOWN], f"and {len(added) - _PACKAGES_SHOWN} more"]
-    if added:
+    if added := plan.requested if verbose else _first_few(plan.requested):
         rows.append(("Adds", ", ".join(added)))
     rows.append(("Why", plan.choice.reason))
-    if cured := {fault.id for fault in plan.faults if fault.cures}:
-        rows.append(("Guard", f"works around {len(cured)} known faults of Apple's plugin"))
+    if plan.cures:
+        rows.append(("Guard", text.guard(plan)))
     rows += [("Beware", fault.note) for fault in plan.faults if not fault.cures]
     return rows + [("Note", note) for note in plan.choice.notes]
 
 
-def _evidence(plan: Plan) -> list[tuple[str, str]]:
+def _evidence(plan: api.Plan) -> list[tuple[str, str]]:
     evidence = plan.evidence()
     rows = [(level, text.EVIDENCE[level]) for level in evidence.levels]
     rows += [
@@ -80,16 +76,13 @@ def _evidence(plan: Plan) -> list[tuple[str, str]]:
     return rows
 
 
-def plan_data(plan: Plan) -> Data:
+def _as_data(plan: api.Plan) -> to_json.Data:
     evidence = plan.evidence()
-    evidence_data = to_json.evidence(evidence)
-    evidence_data["from_this_chip_and_macos"] = evidence.from_like(plan.machine)
+    from_here = {"from_this_chip_and_macos": evidence.from_like(plan.machine)}
     return {
-        **to_json.stack(plan),
-        "evidence": evidence_data,
+        **to_json.plan(plan),
+        "evidence": to_json.evidence(evidence) | from_here,
         "rejected": plan.choice.rejected,
         "cures": plan.cures,
         "faults": [{"id": fault.id, "note": fault.note, "cures": fault.cures} for fault in plan.faults],
-        "replaced": plan.wanted.changes,
-        "requested": plan.requested,
     }

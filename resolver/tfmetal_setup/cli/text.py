@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tfmetal_setup import Check, Finding, Plan
 
+_WIDTH = 100
 EVIDENCE = {
     "links": "the plugin's imports resolve against that release's Mac binaries",
     "twin": "the same pins pass the checks on Linux",
@@ -31,13 +31,15 @@ def columns(rows: Iterable[Sequence[str]], indent: str = "  ") -> list[str]:
 
 
 def labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
-    """Two columns. On a terminal, a long text is wrapped beside its label."""
+    """Two columns. A long text is wrapped beside its label, unless it has a command to copy."""
     label_width = max(len(label) for label, _ in rows)
-    width = max(40, shutil.get_terminal_size((sys.maxsize, 0)).columns - label_width - 5)
+    screen = min(shutil.get_terminal_size((_WIDTH, 0)).columns, _WIDTH)
+    wrapper = textwrap.TextWrapper(max(40, screen - label_width - 5), break_on_hyphens=False)
+    wrapper.break_long_words = False
     wrapped = []
     for label, value in rows:
-        lines = textwrap.wrap(value, width, break_on_hyphens=False, break_long_words=False)
-        wrapped += [("" if number else label, line) for number, line in enumerate(lines)]
+        first, *rest = [value] if "tfmetal-setup " in value else wrapper.wrap(value) or [""]
+        wrapped += [(label, first), *(("", line) for line in rest)]
     return columns(wrapped)
 
 
@@ -63,6 +65,11 @@ def headline(plan: Plan) -> str:
     if plan.bridge:
         parts.insert(1, f"{plan.bridge.plugin.name} {plan.bridge.plugin_version} through the bridge")
     return ", ".join([*parts, f"Python {plan.python}"])
+
+
+def guard(plan: Plan) -> str:
+    cured = {fault.id for fault in plan.faults if fault.cures}
+    return f"works around {len(cured)} known faults of Apple's plugin"
 
 
 def passed(checks: Iterable[Check]) -> str:

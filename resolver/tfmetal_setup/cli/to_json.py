@@ -1,15 +1,12 @@
-"""The parts of `--json` that several commands share.
-
-Users' programs read these keys, so each is written out here and none comes from an attribute's name.
-"""
+"""The parts of `--json` that several commands share. tests/test_formats.py keeps each released key."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfmetal_setup import Check, Finding, Plan, SetupError
+    from tfmetal_setup import Diagnosis, Plan, Result, SetupError
     from tfmetal_setup.checks.verification import Hold
     from tfmetal_setup.machine import Machine
     from tfmetal_setup.matrix.evidence import Evidence
@@ -17,80 +14,42 @@ if TYPE_CHECKING:
 Data = dict[str, Any]
 
 
-def optional(value: object) -> str | None:
-    """A path or a version as text, or null."""
-    return None if value is None else str(value)
-
-
-def paths(values: Iterable[object]) -> list[str]:
-    return [str(value) for value in values]
+def default(value: object) -> Data | str:
+    """For `json.dumps`: a dataclass of the API has its fields as keys, and a path or a version is text."""
+    if dataclasses.is_dataclass(value):
+        return {each.name.removesuffix("_"): getattr(value, each.name) for each in dataclasses.fields(value)}
+    return str(value)
 
 
 def machine(value: Machine) -> Data:
+    keys = ("kind", "macos", "chip", "gpu", "virtual", "rosetta", "described")
+    return {key: getattr(value, key) for key in keys}
+
+
+def plan(value: Plan) -> Data:
+    stack = {"id": value.stack.id, "device": value.device, "python": value.python, "packages": value.packages}
     return {
-        "kind": value.kind,
-        "macos": optional(value.macos),
-        "chip": value.chip,
-        "gpu": value.gpu,
-        "virtual": value.virtual,
-        "rosetta": value.rosetta,
-        "described": value.described,
+        "machine": machine(value.machine),
+        "stack": stack,
+        "reason": value.choice.reason,
+        "notes": value.choice.notes,
+        "replaced": value.wanted.changes,
+        "requested": value.requested,
     }
 
 
-def stack(plan: Plan) -> Data:
-    return {
-        "machine": machine(plan.machine),
-        "stack": {
-            "id": plan.stack.id,
-            "device": plan.device,
-            "python": str(plan.python),
-            "packages": plan.packages,
-        },
-        "reason": plan.choice.reason,
-        "notes": plan.choice.notes,
-    }
+def result(value: Result | Diagnosis) -> Data:
+    return {key: getattr(value, key) for key in ("path", "changes", "checks", "set_aside")}
 
 
 def evidence(value: Evidence) -> Data:
-    reports = [
-        {"url": report.url, "chip": report.chip, "macos": optional(report.macos), "verified": report.verified}
-        for report in value.reports
-    ]
-    return {"levels": value.levels, "reports": reports}
-
-
-def checks(values: Iterable[Check]) -> list[Data]:
-    return [check.to_json() for check in values]
+    return {"levels": value.levels, "reports": value.reports}
 
 
 def hold(value: Hold | None) -> Data | None:
-    return {"checks": checks(value.failed), "report": str(value.report)} if value else None
-
-
-def findings(values: Iterable[Finding]) -> list[Data]:
-    return [
-        {
-            "id": finding.id,
-            "severity": finding.severity,
-            "cause": finding.cause,
-            "fix": finding.fix,
-            "quote": finding.quote,
-        }
-        for finding in values
-    ]
+    return {"checks": value.failed, "report": value.report} if value else None
 
 
 def error(value: SetupError) -> Data:
-    data: Data = {
-        "error": {"code": value.code, "message": value.message, "hint": value.hint},
-        "log": optional(value.log),
-    }
-    details: Data = value.details
-    if "checks" in details:
-        data["device"] = details["device"]
-        data["checks"] = checks(details["checks"])
-        data["report"] = optional(details["report"])
-    if "findings" in details:
-        data["findings"] = findings(details["findings"])
-    return data
+    described = {"code": value.code, "message": value.message, "hint": value.hint}
+    return {"error": described, "log": value.log, **value.details}

@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import tfmetal_setup as api
 from tfmetal_setup.cli import options, text, to_json
-from tfmetal_setup.cli.output import progress, show
-
-if TYPE_CHECKING:
-    from tfmetal_setup import Verification
+from tfmetal_setup.cli.output import show
 
 
 @click.command(epilog=options.examples("verify myenv", "verify myenv --full --report"))
 @options.env
 @click.option("--full", is_flag=True, help="Add the features that the plugin is known to break.")
-@click.option(
-    "--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", help="auto: the GPU if one is due."
-)
-@click.option("--timeout", type=float, metavar="SECONDS", help="For each step. By default 30 to 300.")
+@click.option("--device", type=options.DEVICES, default="auto", help="auto: the one that programs use.")
+@options.timeout
 @click.option("--report", is_flag=True, help="Print a result to paste in public.")
 @click.option("-v", "--verbose", is_flag=True, help="List every check, with what it proved.")
 @options.as_json
 def verify(env: str, report: bool, verbose: bool, as_json: bool, **arguments: Any) -> int:
     """Run the checks in any environment."""
-    with progress():
-        result = api.verify(env, **arguments)
-    message = result.report() if report else _as_text(result, verbose)
-    return show(message, lambda: _as_data(result), as_json=as_json, ok=result.ok)
+    result = api.verify(env, **arguments)
+    if as_json:
+        return show(_as_data(result), ok=result.ok)
+    return show(result.report() if report else _as_text(result, verbose), ok=result.ok)
 
 
-def _as_text(result: Verification, verbose: bool) -> str:
+def _as_text(result: api.Verification, verbose: bool) -> str:
     device = result.device.upper()
     if result.ok:
         passed = sum(check.status == "pass" for check in result.checks)
@@ -52,11 +47,11 @@ def _as_text(result: Verification, verbose: bool) -> str:
     return "\n".join(lines)
 
 
-def _as_data(result: Verification) -> to_json.Data:
+def _as_data(result: api.Verification) -> to_json.Data:
     return {
         "device": result.device,
-        "checks": to_json.checks(result.checks),
+        "checks": result.checks,
         "cures": result.cures,
-        "log": str(result.log),
+        "log": result.log,
         "report": result.report(),
     }

@@ -81,8 +81,6 @@ def measure(
     Each model and setup has a process of its own, and `timeout` seconds for its warm-up or any turn.
     """
     seconds = settings.check_seconds("seconds", seconds)
-    if not models or not set(models) <= set(MODELS):
-        raise UsageError("unknown-model", f"Cannot time {list(models)}.", f"Choose from {', '.join(MODELS)}.")
     if not shutil.which(env.python):
         raise UsageError("no-python", f"There is no Python at {env.python}.", "Give an environment's folder.")
 
@@ -145,12 +143,6 @@ class _Trainer:
         self.error = message.get("error", "")
         return message
 
-    def take_turn(self) -> None:
-        self.child.tell()
-        message = self.listen()
-        if message["kind"] == "turn":
-            self.times.append(message["ms"])
-
 
 @contextlib.contextmanager
 def _start(python: Path, model: str, setup: dict[str, str], timeout: float) -> Iterator[_Trainer]:
@@ -170,7 +162,9 @@ def _take_turns(trainers: Collection[_Trainer], deadline: float) -> None:
         if not working:
             return
         for trainer in working:
-            trainer.take_turn()
+            trainer.child.tell()
+            if "ms" in (message := trainer.listen()):
+                trainer.times.append(message["ms"])
         turns += 1
 
 

@@ -1,5 +1,6 @@
 """Is the user's own model right on the GPU, and is it faster there?"""
 
+import functools
 import os
 import shlex
 import subprocess
@@ -118,10 +119,7 @@ def _run(env: Environment, command: list[str]) -> tuple[launcher.Message, str]:
     variables |= fused.variables(fused.kernels_on(env.python))
     # A question on the terminal would wait unseen behind the progress bar.
     stdin = subprocess.DEVNULL if os.isatty(0) else None
-
-    def show(line: str) -> None:
-        logs.logger.info("%s", line)
-
+    show = functools.partial(logs.logger.info, "%s")
     with launcher.launch(
         env.python, command, variables=variables, cwd=Path.cwd(), stdin=stdin, on_line=show
     ) as child:
@@ -137,26 +135,12 @@ def _read_model(data: dict[str, Any], env: Environment) -> ModelComparison:
     if found := data["first_difference"]:
         difference = Difference(found["layer"], found["pass"], found["error"], found["op"])
 
-    findings: tuple[Finding, ...] = ()
-    if data["fault"]:
-        findings = (faults.finding(data["fault"], env=str(env.root)),)
-    elif data["gpu_error"]:
-        findings = explain(data["gpu_error"])
-
-    return ModelComparison(
-        name=data["name"],
-        call=data["call"],
-        location=data["location"],
-        agrees=data["agrees"],
-        reason=data["reason"],
-        first_difference=difference,
-        cpu_ms=data["cpu_ms"],
-        gpu_ms=data["gpu_ms"],
-        use=data["use"],
-        ops_without_kernel=tuple(data["ops_without_kernel"]),
-        findings=findings,
-        report=data["report"],
-    )
+    fault, gpu_error = data.pop("fault"), data.pop("gpu_error")
+    findings = explain(gpu_error) if gpu_error else ()
+    if fault:
+        findings = (faults.finding(fault, env=str(env.root)),)
+    data.update(first_difference=difference, ops_without_kernel=tuple(data["ops_without_kernel"]))
+    return ModelComparison(**data, findings=findings)
 
 
 def _read_failure(failure: launcher.Message, output: str) -> SetupError:

@@ -3,11 +3,11 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 from tfmetal_setup.errors import SetupError, UsageError, reporting
 from tfmetal_setup.faults import Finding, catalogue, expand, with_detail
-from tfmetal_setup.faults.digest import MAX_BYTES, Digest
+from tfmetal_setup.faults.digest import MAX_BYTES, digest
 from tfmetal_setup.faults.explain import Log, Match
 
 if TYPE_CHECKING:
@@ -25,27 +25,15 @@ def explain(text: str, *, env: "StrPath | None" = None) -> tuple[Finding, ...]:
     if not isinstance(text, str):
         hint = "Pass the log's text, as in explain(Path('error.log').read_text())."
         raise UsageError("bad-request", f"The log must be a string, not {type(text).__name__}.", hint)
-    return _explain(text.encode(errors="replace"), env)
+    data = text.encode(errors="replace")
+    return explain_bytes(digest([data]) if len(data) > MAX_BYTES else data, env)
 
 
-def explain_file(file: BinaryIO, *, env: "StrPath | None" = None) -> tuple[Finding, ...]:
-    """Explain a log or a notebook of up to `MAX_BYTES`."""
-    data = file.read(MAX_BYTES + 1)
+def explain_bytes(data: bytes, named: "StrPath | None" = None) -> tuple[Finding, ...]:
+    """Explain a log or a notebook, which came from the environment `named`."""
     if len(data) > MAX_BYTES:
-        hint = "A log in a pipe has no limit: `cat FILE | tfmetal-setup explain --quiet`."
+        hint = "Paste a notebook's error instead, or pipe a log in: `cat FILE | tfmetal-setup explain -q`."
         raise UsageError("log-too-large", f"The file is larger than {MAX_BYTES // 10**6} MB.", hint)
-    return _explain(data, env)
-
-
-def explain_digest(digest: Digest, *, env: "StrPath | None" = None) -> tuple[Finding, ...]:
-    """Explain what came through a pipe."""
-    if digest.overflowed:
-        hint = "Paste the output of the cell that failed instead."
-        raise UsageError("log-too-large", f"The notebook is larger than {MAX_BYTES // 10**6} MB.", hint)
-    return _explain(digest.data(), env)
-
-
-def _explain(data: bytes, named: "StrPath | None") -> tuple[Finding, ...]:
     log = Log(data)
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     try:
@@ -78,9 +66,8 @@ def _may_come_from(log: Log, active: str) -> bool:
     home = os.path.expanduser("~")
     spellings = {active, os.path.realpath(active)}
     spellings |= {"~" + path.removeprefix(home) for path in spellings if Path(path).is_relative_to(home)}
-    for path in spellings:
-        if log.text.mentions(f"{path}/lib/") or log.text.mentions(f"{path}/bin/"):
-            return True
+    if any(log.text.mentions(f"{path}/{folder}/") for path in spellings for folder in ("lib", "bin")):
+        return True
     if any(log.text.mentions(sign) for sign in expand(["@some-environment"])):
         return False
     in_a_home = log.text.mentions("/Users/") or log.text.mentions("/home/")
@@ -104,18 +91,13 @@ def _with_environment(log: Log, path: "StrPath") -> tuple[Finding, ...]:
     plugin = installed.version if installed else None
 
     name = str(env.python if env.kind == "system" else env.root)
-    findings: list[Finding] = []
-    remarks: list[Finding] = []
+    findings = []
     for match in log.matches(name, ruled_out):
-        settled = [_with_kernels(each, log, plugin) for each in _settle(match, seen, env)]
-        if match.finding.id == "harmless":
-            remarks += settled
-        else:
-            findings += settled
+        findings += [_with_kernels(each, log, plugin) for each in _settle(match, seen, env)]
     # What else is wrong there follows, since the worst faults print nothing.
     reported = {finding.id for finding in findings}
     findings += [error for error in errors if error.id not in reported]
-    return tuple(dict.fromkeys([*findings, *remarks]))
+    return tuple(sorted(dict.fromkeys(findings), key=lambda finding: finding.id == "harmless"))
 
 
 def _settle(match: Match, seen: tuple[Finding, ...], env: "Environment") -> list[Finding]:

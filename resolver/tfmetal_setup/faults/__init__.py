@@ -4,7 +4,7 @@ import functools
 import re
 import shlex
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any, Literal
@@ -30,36 +30,37 @@ class Pattern:
     """One way in which a log shows a fault. The heads of faults.toml and rules.toml describe the fields."""
 
     fault: str
-    severity: Severity
     cause: str
     fix: str
-    caused_by: tuple[str, ...]
-    says: Phrases
-    needs: tuple[Phrases, ...]
-    unless: Phrases
-    generic: bool
-    survivable: bool
-    alone: bool
-    shows: str
-    loss_climbs: bool
-    raised_in: tuple[str, ...]
-    importing: tuple[str, ...]
-    not_importing: tuple[str, ...]
-    overrules: bool
-    found_in: tuple[str, ...]
-    missing_from: tuple[str, ...]
+    severity: Severity = "error"
+    caused_by: Phrases = ()
+    says: Phrases = ()
+    needs: tuple[Phrases, ...] = ()
+    unless: Phrases = ()
+    generic: bool = False
+    survivable: bool = False
+    alone: bool = False
+    shows: str = ""
+    loss_climbs: bool = False
+    raised_in: Phrases = ()
+    importing: Phrases = ()
+    not_importing: Phrases = ()
+    overrules: bool = False
+    found_in: Phrases = ()
+    missing_from: Phrases = ()
 
 
 @dataclass(frozen=True)
 class Fault:
     id: str
-    severity: Severity
     cause: str
     fix: str
-    report: str
-    symptoms: tuple[str, ...]
-    doctor_decides: bool
     patterns: tuple[Pattern, ...]
+    severity: Severity = "error"
+    report: str = ""
+    symptoms: Sequence[str] = ()
+    caused_by: Sequence[str] = ()
+    doctor_decides: bool = False
 
 
 @functools.cache
@@ -121,41 +122,23 @@ def load(name: str) -> Table:
 
 
 def _fault(id: str, table: Table) -> Fault:
-    return Fault(
-        id=id,
-        severity=table.get("severity", "error"),
-        cause=table["cause"],
-        fix=table["fix"],
-        report=table.get("report", ""),
-        symptoms=tuple(table.get("symptoms", ())),
-        doctor_decides=table.get("doctor_decides", False),
-        patterns=tuple(_pattern(id, entry) for entry in table.get("patterns", ())),
-    )
+    patterns = tuple(_pattern(id, entry) for entry in table.get("patterns", ()))
+    fields: Table = {**table, "id": id, "patterns": patterns}
+    return Fault(**fields)
 
 
 def _pattern(id: str, table: Table) -> Pattern:
-    advice = load("faults.toml")[id] | table  # a pattern's own words replace the fault's
-    return Pattern(
-        fault=id,
-        severity=advice.get("severity", "error"),
-        cause=advice["cause"],
-        fix=advice["fix"],
-        caused_by=expand(advice.get("caused_by", ())),
-        says=expand(table.get("says", ())),
-        needs=tuple(expand([entry]) for entry in table.get("needs", ())),
-        unless=expand(table.get("unless", ())),
-        generic=table.get("generic", False),
-        survivable=table.get("survivable", False),
-        alone=table.get("alone", False),
-        shows=_with_parts(table.get("shows", "")),
-        loss_climbs=table.get("loss_climbs", False),
-        raised_in=expand(table.get("raised_in", ())),
-        importing=expand(table.get("importing", ())),
-        not_importing=expand(table.get("not_importing", ())),
-        overrules=table.get("overrules", False),
-        found_in=expand(table.get("found_in", ())),
-        missing_from=expand(table.get("missing_from", ())),
-    )
+    fault = load("faults.toml")[id]
+    inherited = {key: fault[key] for key in ("cause", "fix", "severity", "caused_by") if key in fault}
+    fields = {"fault": id, **inherited, **table}
+    for key, value in fields.items():
+        if key == "needs":
+            fields[key] = tuple(expand([entry]) for entry in value)
+        elif key == "shows":
+            fields[key] = _with_parts(value)
+        elif isinstance(value, list):
+            fields[key] = expand(value)
+    return Pattern(**fields)
 
 
 def _with_parts(regex: str) -> str:

@@ -19,13 +19,9 @@ _ENVIRONMENT = re.compile(
 # A path that was shortened or ran into other text, or pip's folder for one user's packages.
 _NOT_AN_ENVIRONMENT = re.compile(r"\.\.\.|  |/\.local$")
 _SYSTEM_PREFIX = re.compile(r"/usr|/usr/local|/opt/homebrew|.*/Python3?\.framework/Versions/[\d.]+")
-# The path of a conda environment, or a system Python, which is named by its interpreter.
-_NOT_VIRTUAL = re.compile(r"(?:ana|mini|\.)conda|miniforge|mambaforge|micromamba|/bin/python[\d.]*$")
+# conda's base environment, or a system Python, which is named by its interpreter. `add` changes neither.
+_SHARED = re.compile(r"(?:/(?:anaconda|miniconda|miniforge|mambaforge)3?(?:/base)?|/bin/python[\d.]*)$")
 _A_LINE_OR_TWO = 150  # squeezed characters
-_WITHOUT_ADD = (
-    " `add` changes only virtual environments. If this is none, run"
-    " `tfmetal-setup create NEW_ENV --with PACKAGE` instead."
-)
 
 
 @dataclass(frozen=True)
@@ -104,8 +100,8 @@ class Log:
         for key, name in names.items():
             cause = cause.replace(f"{{{key}}}", name)
             fix = fix.replace(f"{{{key}}}", name)
-        if env and "tfmetal-setup add {env}" in fix and _NOT_VIRTUAL.search(env):
-            fix += _WITHOUT_ADD
+        if env and _SHARED.search(env):
+            fix = fix.replace("add {env} ", "create NEW_ENV --with ")
         finding = Finding(pattern.fault, pattern.severity, cause, fill(fix, env), self.text.quote(span))
         went_on = self.failure.has_traceback and span[1] <= self.failure.span[0]
         if pattern.survivable and went_on and not self._in_failure(pattern.says):
