@@ -73,7 +73,7 @@ def test_the_shim_holds_just_the_commands_that_install_here(env):
     Path("mock/uv").chmod(0o755)
     commands = "\n".join(f"uv {words}" for words in held)
     done = activated(f'export UV_CONSTRAINT=mine PATH="${{PATH%%:*}}:$PWD/mock:$PATH"\n{commands}')
-    both = f"mine {(env / constraints.CONSTRAINTS).as_uri()}"
+    both = f"mine {(env / ownership.CONSTRAINTS).as_uri()}"
     assert done.stdout.splitlines() == [both if is_held else "mine" for is_held in held.values()]
 
 
@@ -89,13 +89,12 @@ def test_the_first_releases_variable_is_taken_out_of_the_scripts(env, edit):
     as_first_release_left_it(env)
     with (env / "bin/activate").open("a") as script:
         script.write(edit)
-    (env / constraints.CONSTRAINTS).write_text("")
+    (env / ownership.CONSTRAINTS).write_text("")
     assert "UV_CONSTRAINT" in activated("env").stdout
     assert create(env, verify=False).outcome == "updated"
-    assert not constraints.is_due(env)
+    assert not constraints.are_missing(env)
     for name in ("activate", "activate.fish"):
         assert "UV_CONSTRAINT" not in (env / "bin" / name).read_text()
     done = activated("env; deactivate")
     assert (done.stderr, "MINE=1" in done.stdout) == ("", bool(edit))
-    assert (env / constraints.CONSTRAINTS).read_text() == ""
-    assert bool(ownership.set_aside(env)) == bool(edit)
+    assert (env / ownership.CONSTRAINTS).read_text() == ""

@@ -42,7 +42,7 @@ def edit(file):
     return file.read_bytes()
 
 
-@pytest.mark.parametrize("maker", ["create", "0.1.0", "uv", "venv"])
+@pytest.mark.parametrize("maker", ["create", "uv", "venv"])
 def test_an_unedited_environment_is_replaced_whatever_its_files_times(index, maker):
     root = make(maker)
     os.utime(root / "pyvenv.cfg", (0, 0))
@@ -81,7 +81,7 @@ def test_no_edit_to_any_file_is_lost(index, maker, caplog):
 def test_a_name_like_a_generated_files_is_still_the_users(cwd, name):
     Path("env", name).parent.mkdir(parents=True)
     Path("env", name).touch()
-    assert not ownership.Records([]).is_replaceable(cwd / "env", name)
+    assert not ownership.is_replaceable(cwd / "env", name, {})
 
 
 def test_a_record_that_is_damaged_or_leads_outside_vouches_for_nothing(cwd):
@@ -93,7 +93,7 @@ def test_a_record_that_is_damaged_or_leads_outside_vouches_for_nothing(cwd):
     rows = b"../../../../outside,,\n/etc/hosts,,\n../../..,,\n"
     rows += b"a.py,md99=x,0\npipe,sha256=x,0\nunhashed.py,,\n\xff\0\n"
     (site / "a-1.dist-info/RECORD").write_bytes(rows)
-    records = ownership.Records(ownership.packages(cwd / "env"))
+    recorded = ownership.digests(cwd / "env", ownership.packages(cwd / "env"))
     for name in ("a.py", "pipe", "unhashed.py"):
-        assert not records.is_replaceable(cwd / "env", f"{SITE}/{name}")
+        assert not ownership.is_replaceable(cwd / "env", f"{SITE}/{name}", recorded)
     assert ownership.top_entries(cwd / "env") == ["lib"]

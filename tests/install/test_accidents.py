@@ -136,13 +136,9 @@ def test_work_done_after_a_kill_is_kept(cwd, command):
 
     output = cli(*arguments, "--no-verify").stderr
     assert set(work) <= set(contents(root).values())
-    if command == "add":
-        assert versions(root)["plot"] == "1.0"
-        assert not ownership.set_aside(root)
-    else:
-        (folder,) = ownership.set_aside(root)
-        assert str(folder) in output
-        assert not [path for path in contents(folder) if "tensorflow" in path]
+    (folder,) = ownership.set_aside(root)
+    assert str(folder) in output
+    assert not [path for path in contents(folder) if "tensorflow" in path or "toy" in path]
 
 
 SITE = f"lib/python{toy.PYTHON}/site-packages"

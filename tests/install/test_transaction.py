@@ -32,9 +32,9 @@ def save(path, text):
 def install(root, name, version, *more, site=SITE):
     for package in ownership.packages(root):
         if package.name == name:
-            for path in package.files:
+            for path in ownership.digests(root, [package]):
                 (root / path).unlink()
-            (root / package.record).parent.rmdir()
+            package.path.rmdir()
     files = {path: f"{name} {version}".encode() for path in (f"{name}/__init__.py", *more)}
     with zipfile.ZipFile(io.BytesIO(wheels.build(name, version, files)[1])) as wheel:
         for path in wheel.namelist():
@@ -56,20 +56,17 @@ def root(cwd):
     return root
 
 
-def change(
-    root, kind, *, fail=False, meanwhile=lambda: None, also=lambda: None, names=("core", "extra"), edit=None
-):
+def change(root, kind, *, fail=False, meanwhile=lambda: None, also=lambda: None, edit=None):
     with (
         contextlib.suppress(ZeroDivisionError),
         transaction.claim(root),
-        transaction.begin(root, kind, names, edit) as under_way,
+        transaction.begin(root, kind, {"core": "2.0", "extra": "", "rude": "1"}, edit=edit),
     ):
-        with under_way.installing():
-            if kind == "replace":
-                make(root)
-            install(root, "core", "2", "core/more.py")
-            install(root, "extra", "1")
-            also()
+        if kind == "replace":
+            make(root)
+        install(root, "core", "2", "core/more.py")
+        install(root, "extra", "1")
+        also()
         save(root / "tfmetal-receipt.json", "{}")
         meanwhile()
         if fail:
@@ -79,7 +76,7 @@ def change(
 def recover(root):
     with transaction.claim(root):
         assert not journal.find(root)
-    assert not list(root.glob("*tfmetal-undo"))
+    assert not list(root.glob("tfmetal-undo*"))
 
 
 def in_place(root):
@@ -137,12 +134,12 @@ def test_a_recovery_can_itself_be_killed_anywhere(root, kind):
         assert all(data in everything for data in (*mine.values(), b"patched")), point
         if not was_killed:
             break
-    assert mine.items() <= (in_place(env) if kind == "edit" else set_aside(env)).items()
+    assert mine.items() <= set_aside(env).items()
 
 
 @pytest.mark.parametrize("has_links", [True, False])
 @pytest.mark.parametrize("kind", ["replace", "edit"])
-def test_what_is_saved_during_a_change_that_fails_stays_in_place(root, kind, has_links, monkeypatch):
+def test_what_is_saved_during_a_change_that_fails_is_kept(root, kind, has_links, monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.ENOTSUP, "no hard links")
 
@@ -151,18 +148,19 @@ def test_what_is_saved_during_a_change_that_fails_stays_in_place(root, kind, has
     mine = ["notes.txt", "share/a.ipynb", "bin/run.sh", f"{SITE}/mine.pth", f"{SITE}/extra/data.csv"]
     before = contents(root)
     change(root, kind, fail=True, meanwhile=lambda: [save(root / path, "mine") for path in mine])
-    assert contents(root) == before | dict.fromkeys(mine, b"mine")
+    staying = mine[:3] if kind == "edit" else mine[:1]
+    assert in_place(root) == before | dict.fromkeys(staying, b"mine")
+    assert set_aside(root) == dict.fromkeys(set(mine) - set(staying), b"mine")
 
 
 @pytest.mark.parametrize("name", ["core", "other"])
-def test_a_release_chosen_by_hand_after_a_kill_stays(root, name):
-    expected = copy(root, "expected")
+def test_a_release_chosen_by_hand_after_a_kill_is_set_aside_whole(root, name):
+    before = contents(root)
     assert killed_at(None, lambda: change(root, "edit", meanwhile=lambda: os._exit(9)))
-    for env in (root, expected):
-        install(env, name, "3")
+    install(root, name, "3")
+    mine = {path: data for path, data in contents(root).items() if path.startswith(f"{SITE}/{name}")}
     recover(root)
-    assert contents(root) == contents(expected)
-    assert len(list(root.glob(f"{SITE}/{name}-*"))) == 1
+    assert (in_place(root), set_aside(root)) == (before, mine)
 
 
 @pytest.mark.parametrize("fail", [False, True])
@@ -173,7 +171,7 @@ def test_files_that_a_new_wheel_overwrites_are_not_lost(root, fail, caplog):
     save(root / "bin/run", "my script")
     save(root / SITE / "core/__init__.py", "my patch")
     before = contents(root)
-    change(root, "edit", fail=fail, also=overwrite, names=["core", "extra", "rude"])
+    change(root, "edit", fail=fail, also=overwrite)
     if fail:
         assert contents(root) == before
     else:
@@ -183,7 +181,7 @@ def test_files_that_a_new_wheel_overwrites_are_not_lost(root, fail, caplog):
 
 def test_an_error_names_what_was_set_aside(cwd):
     def fail():
-        with transaction.claim(cwd / "env"), transaction.begin(cwd / "env", "replace"):
+        with transaction.claim(cwd / "env"), transaction.begin(cwd / "env", "replace", {}):
             save(cwd / "env/share/a.ipynb", "mine")
             raise SetupError("checks-failed", "It failed.", "Try again.")
 
@@ -203,9 +201,9 @@ def test_a_rollback_leaves_no_folder_or_bytecode_that_python_would_import(root):
     assert sorted(root.rglob("*")) == before
 
 
-@pytest.mark.parametrize("folder", [ownership.UNDO, ownership.OLD_UNDO])
 @pytest.mark.parametrize("kind", ["replace", "edit"])
-def test_stray_files_cannot_undo_a_finished_change(root, kind, folder):
+def test_stray_files_cannot_undo_a_finished_change(root, kind):
+    folder = ownership.UNDO
     strays = ["0", "done", "edit", "replace", "partial", "zzz"]
     change(root, kind, meanwhile=lambda: [save(root / folder / name, "x") for name in (".DS_Store", *strays)])
     recover(root)
@@ -231,10 +229,13 @@ def test_a_journal_emptied_by_a_power_cut_loses_nothing(root):
     assert f"{SITE}/mine/__init__.py" in set_aside(root)
 
 
-def test_what_an_interrupted_first_release_had_saved_is_set_aside(root):
-    save(root / ".tfmetal-undo/replace/share/a.ipynb", "notebook")
+def test_a_change_that_release_0_3_left_is_undone(root):
+    before = contents(root)
+    assert killed_at(None, lambda: change(root, "edit", meanwhile=lambda: os._exit(9)))
+    stored = '{"format": 1, "names": ["core"], "project": null, "digests": {}, "incomplete": false}'
+    (root / "tfmetal-undo/edit.changing").write_text(stored)
     recover(root)
-    assert set_aside(root) == {"replace/share/a.ipynb": b"notebook"}
+    assert in_place(root) == before
 
 
 @pytest.mark.parametrize("kind", ["replace", "edit"])
@@ -264,7 +265,7 @@ def test_the_users_files_are_carried_to_another_python(root):
     for path, text in (carried | {f"{SITE}/mine.pth": "c", f"{SITE}/core/__init__.py": "patch"}).items():
         save(root / path, text)
     site = "lib/python3.12/site-packages"
-    with transaction.claim(root), transaction.begin(root, "replace"):
+    with transaction.claim(root), transaction.begin(root, "replace", {}):
         assert (root / "train.py").exists()
         make(root, site)
         save(root / ".gitignore", "*")
@@ -278,11 +279,7 @@ def test_the_users_files_are_carried_to_another_python(root):
 @pytest.mark.slow
 def test_a_kill_anywhere_in_carrying_files_over_leaves_them_in_place(root):
     def upgrade(env):
-        with (
-            transaction.claim(env),
-            transaction.begin(env, "replace") as under_way,
-            under_way.installing(),
-        ):
+        with transaction.claim(env), transaction.begin(env, "replace", {}):
             make(env)
 
     mine = dict.fromkeys(["share/a.ipynb", "bin/run.sh", f"{SITE}/mine.pth", ".gitignore"], b"mine")
@@ -306,7 +303,7 @@ def test_condas_files_are_never_touched(root):
         save(root / "conda-meta/other.json", f'{{"name": "other", "files": [{files}]}}')
 
     def fail():
-        with transaction.claim(root), transaction.begin(root, "edit") as under_way, under_way.installing():
+        with transaction.claim(root), transaction.begin(root, "edit", {}):
             install(root, "tfmetal_guard", "1")
             raise ZeroDivisionError
 
@@ -322,15 +319,18 @@ def test_condas_files_are_never_touched(root):
 def test_tensorflows_headers_are_saved_only_when_it_may_change(root):
     install(root, "tensorflow", "1", "tensorflow/include/a.h")
     before = contents(root)
-    for names, count in ((["other"], 0), (["tensorflow"], 1), (None, 1)):
+    for installs, removes, count in (
+        ({"other": "2"}, [], 0),
+        ({"tensorflow": "2"}, [], 1),
+        ({}, ["tensorflow"], 1),
+    ):
         with (
             contextlib.suppress(ZeroDivisionError),
             transaction.claim(root),
-            transaction.begin(root, "edit", names) as under_way,
+            transaction.begin(root, "edit", installs, removes),
         ):
             assert len(list(root.glob("tfmetal-undo/**/a.h"))) == count
-            with under_way.installing():
-                raise ZeroDivisionError
+            raise ZeroDivisionError
         assert contents(root) == before
 
 

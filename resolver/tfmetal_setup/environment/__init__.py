@@ -10,8 +10,8 @@ from typing import Literal
 
 from packaging.version import Version
 
+from tfmetal_setup.environment import metadata
 from tfmetal_setup.environment.metadata import Distribution as Distribution
-from tfmetal_setup.environment.metadata import distributions
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.util.files import absolute
 from tfmetal_setup.util.interpreter import probe
@@ -47,7 +47,7 @@ class Environment:
         """By name. Where two folders have one name, the one that Python would import."""
         found: dict[str, Distribution] = {}
         for site in reversed(self.sites):
-            for distribution in distributions(site):
+            for distribution in metadata.distributions(site):
                 found[distribution.name] = distribution
         return dict(sorted(found.items()))
 
@@ -110,7 +110,7 @@ def _in_folder(root: Path) -> Environment | None:
     else:
         return None
 
-    site_of = _site_packages_by_version(root)
+    site_of = metadata.sites(root)
     stated = re.match(r"\d\.\d+", config.get("version_info") or config.get("version") or "")
     if not stated and not site_of:
         return None
@@ -120,12 +120,3 @@ def _in_folder(root: Path) -> Environment | None:
     if config.get("include-system-site-packages", "").lower() == "true" and "home" in config:
         sites.append(Path(config["home"]).parent / usual_site)
     return Environment(root, kind, root / "bin" / "python", version, tuple(sites))
-
-
-def _site_packages_by_version(root: Path) -> dict[Version, Path]:
-    found = {}
-    for site in root.glob("lib/python*/site-packages"):
-        match = re.fullmatch(r"python(\d\.\d+)t?", site.parent.name)
-        if match and not site.parent.is_symlink():  # conda links python3.1 to python3.11
-            found[Version(match[1])] = site
-    return found

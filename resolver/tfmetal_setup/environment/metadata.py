@@ -1,10 +1,13 @@
 """The distributions installed in a site-packages folder."""
 
+import contextlib
 import csv
 import functools
 import importlib.metadata
+import io
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +18,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from tfmetal_setup.util import schema
+from tfmetal_setup.util import files, schema
 
 
 class _Metadata(importlib.metadata.PathDistribution):
@@ -63,20 +66,17 @@ class Distribution:
         """The names that it requires on any machine, with any extra."""
         return {canonicalize_name(need.name) for need in self._requirements}
 
-    def files(self) -> list[str]:
-        """The paths that it installed, relative to its site-packages."""
+    def files(self) -> dict[str, str]:
+        """The paths that it installed, relative to its site-packages, each with its digest if it has one."""
         # importlib's own `files` looks for each one on the disk, and TensorFlow has ten thousand.
-        record = _Metadata(self.path).read_text("RECORD") or ""
-        return [row[0] for row in csv.reader(record.splitlines()) if row]
+        return _parse_record(files.read(self.path / "RECORD"))
 
-    def fingerprint(self) -> str:
-        """The hashes of its modules, if it is a wheel for any Python and platform. Otherwise empty."""
-        metadata = _Metadata(self.path)
-        if "-none-any" not in (metadata.read_text("WHEEL") or ""):
-            return ""
-        rows = csv.reader((metadata.read_text("RECORD") or "").splitlines())
-        modules = [row[:2] for row in rows if row and row[0].endswith(".py") and not row[0].startswith("..")]
-        return repr(sorted(modules))
+    def fingerprint(self) -> dict[str, str]:
+        """The digests of its modules, if it is a wheel for any Python and platform. Otherwise empty."""
+        if b"-none-any" not in files.read(self.path / "WHEEL"):
+            return {}
+        recorded = self.files()
+        return {path: recorded[path] for path in recorded if path.endswith(".py") and path[:2] != ".."}
 
     def origin(self) -> str:
         """The address that it came from; empty if it came from an index."""
@@ -113,6 +113,26 @@ class Distribution:
         except ValueError:
             return {}
         return data if isinstance(data, dict) else {}
+
+
+@functools.lru_cache(maxsize=8192)  # one change reads each RECORD several times
+def _parse_record(data: bytes) -> dict[str, str]:
+    digests = {}
+    with contextlib.suppress(csv.Error):  # the files past a damaged line count as the user's
+        for row in csv.reader(io.StringIO(data.decode(errors="surrogateescape"), newline="")):
+            if row and "\0" not in row[0]:
+                digests[row[0]] = row[1] if len(row) > 1 else ""
+    return digests
+
+
+def sites(root: Path) -> dict[Version, Path]:
+    """The site-packages folders in an environment, by their Python."""
+    found = {}
+    for site in root.glob("lib/python*/site-packages"):
+        match = re.fullmatch(r"python(\d\.\d+)t?", site.parent.name)
+        if match and not site.parent.is_symlink():  # conda links python3.1 to python3.11
+            found[Version(match[1])] = site
+    return found
 
 
 def distributions(site: Path) -> Iterator[Distribution]:

@@ -17,10 +17,9 @@ from tfmetal_setup.errors import InstallError, NoStackError
 from tfmetal_setup.install import bytecode, transaction, uv
 from tfmetal_setup.install import guard as guard_installer
 from tfmetal_setup.install.backends.base import Backend
-from tfmetal_setup.install.change import Change, describe_guard
+from tfmetal_setup.install.change import UNKNOWN_VERSION, Change, describe_guard
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.prove import prove
-from tfmetal_setup.install.transaction.journal import Journal
 from tfmetal_setup.planning.choice import Device
 from tfmetal_setup.util import files
 from tfmetal_setup.util.logs import logger
@@ -55,7 +54,9 @@ class _Known:
 
     sources: dict[str, str]
     markers: dict[str, str]
-    fingerprints: dict[str, str]  # of those that are installed again at their version, from an unknown origin
+    fingerprints: dict[
+        str, dict[str, str]
+    ]  # of those that are installed again at their version, from an unknown origin
 
     @classmethod
     def of(cls, change: Change) -> "_Known":
@@ -116,8 +117,9 @@ def apply(
     record = guard.read_record(goal.current.env) if goal.current and change.keeps_pair else {}
     added_cures, known = change.added_cures, _Known.of(change)
     kind: Literal["replace", "edit"] = "replace" if goal.is_rebuild else "edit"
-    with transaction.begin(backend.root, kind, change.installs | change.uninstalls, change.edit) as journal:
-        env = _install(backend, change, journal, known)
+    installs = {name: change.after[name].replace(UNKNOWN_VERSION, "") for name in change.installs}
+    with transaction.begin(backend.root, kind, installs, change.uninstalls, change.edit):
+        env = _install(backend, change, known)
         _write_guards_record(env, record, added_cures)
         ran: tuple[Check, ...] = ()
         hold = None
@@ -163,7 +165,7 @@ def _standing_checks(change: Change) -> tuple[Check, ...]:
 
 def _has_its_records(backend: Backend, change: Change) -> bool:
     wanted = change.goal.receipt
-    return wanted is None or (wanted == backend.receipt and not constraints.is_due(backend.root))
+    return wanted is None or (wanted == backend.receipt and not constraints.are_missing(backend.root))
 
 
 def _announce(change: Change) -> None:
@@ -182,12 +184,11 @@ def _announce(change: Change) -> None:
         logger.warning("Will change: %s", line)
 
 
-def _install(backend: Backend, change: Change, journal: Journal, known: _Known) -> Environment:
+def _install(backend: Backend, change: Change, known: _Known) -> Environment:
     goal, root = change.goal, backend.root
     if goal.interpreter:
         logger.info("Installing TensorFlow %s on Python %s", goal.at.tensorflow, goal.at.python)
-        with journal.installing():
-            uv.venv(root, goal.interpreter)
+        uv.venv(root, goal.interpreter)
     env = environment.find(root)
 
     if goal.refit and goal.current and change.changes_packages:
@@ -195,12 +196,9 @@ def _install(backend: Backend, change: Change, journal: Journal, known: _Known) 
         files.write(root / ownership.PREVIOUS, previous)
     if change.guard_step != "keep":
         guard_installer.remove(env)
-    with journal.installing():
-        uv.uninstall(env.python, change.uninstalls)
-    with journal.installing():
-        backend.install_stack(change, env)
-    with journal.installing():
-        change.resolved.install(env.python, goal.at.machine)
+    uv.uninstall(env.python, change.uninstalls)
+    backend.install_stack(change, env)
+    change.resolved.install(env.python, goal.at.machine)
     backend.install_guard(change, env)
 
     _require_same_files(env, known.fingerprints)
@@ -208,14 +206,14 @@ def _install(backend: Backend, change: Change, journal: Journal, known: _Known) 
     if goal.pins:
         _require_stack(change, env)
     # Constraints that the user has emptied or edited stay so until the lock is installed again.
-    if goal.receipt and (goal.pins or constraints.is_due(root)):
+    if goal.receipt and (goal.pins or constraints.are_missing(root)):
         constraints.install(env, goal.matrix, goal.at, goal.receipt.packages)
     return env
 
 
-def _require_same_files(env: Environment, fingerprints: dict[str, str]) -> None:
+def _require_same_files(env: Environment, fingerprints: dict[str, dict[str, str]]) -> None:
     installed = env.distributions()
-    others = [name for name in fingerprints if installed[name].fingerprint() not in ("", fingerprints[name])]
+    others = [name for name in fingerprints if installed[name].fingerprint() not in ({}, fingerprints[name])]
     if others:
         message = f"Nothing was changed: the index's {', '.join(others)} is not the one that is installed."
         hint = "If it is private, add -r with a file that names it and its index. Otherwise remove it first."

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from tfmetal_setup import faults
-from tfmetal_setup.environment import ownership, written
+from tfmetal_setup.environment import ownership
 from tfmetal_setup.errors import InstallError
 from tfmetal_setup.faults import explain
 from tfmetal_setup.install import downloads, mirror
@@ -145,7 +145,7 @@ def venv(folder: Path, python: Path) -> None:
     """Make a virtual environment, and record its activation scripts so that an edit to one shows."""
     run("venv", "--allow-existing", "--python", python, folder)
     scripts = filter(ownership.is_activation_script, trees.walk(folder, "bin"))
-    written.remember(folder, {path: written.digest_of((folder / path).read_bytes()) for path in scripts})
+    ownership.write(folder, {path: (folder / path).read_bytes() for path in scripts})
 
 
 def install(python: Path, pins: Iterable[lock.Pin], machine: Machine, *options: str) -> None:

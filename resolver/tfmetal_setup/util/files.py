@@ -59,6 +59,14 @@ def unused_old_name(file: Path) -> Path:
     return next(path for path in paths if not os.path.lexists(path))
 
 
+def read(file: Path) -> bytes:
+    """Empty if there is no plain file to read."""
+    try:
+        return file.read_bytes() if file.is_file() else b""
+    except OSError:
+        return b""
+
+
 def write_lines(path: Path, lines: Iterable[str]) -> Path:
     """A scratch file for another program to read."""
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

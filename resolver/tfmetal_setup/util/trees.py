@@ -77,13 +77,25 @@ def link_tree(source: Path, target: Path) -> None:
     link(source, target, walk(source))
 
 
+def unused(path: Path) -> Path:
+    """This path or, if it is taken, the same with a number."""
+    numbered = (path.with_name(f"{path.name}.{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
+
+
+def move_missing(source: Path, target: Path) -> None:
+    """Move into `target` whatever has no file in its place there."""
+    for entry in list(os.scandir(source)):
+        place = f"{target}/{entry.name}"
+        if not os.path.lexists(place):
+            move(Path(entry), Path(place))
+        elif entry.is_dir(follow_symlinks=False) and os.path.isdir(place):
+            move_missing(Path(entry), Path(place))
+
+
 def move(source: Path, target: Path) -> None:
     """Rename a file or a folder, even a read-only one. If `target` is taken, its name gains a number."""
-    name = target.name
-    for number in itertools.count(2):
-        if not os.path.lexists(target):
-            break
-        target = target.with_name(f"{name}.{number}")
+    target = unused(target)
     try:
         _rename(source, target)
     except PermissionError:

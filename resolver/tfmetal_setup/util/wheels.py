@@ -44,7 +44,11 @@ def sha256(wheel: bytes) -> str:
 
 def digest(content: bytes) -> str:
     """As a RECORD spells it."""
-    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+    return f"sha256={encode(hashlib.sha256(content).digest())}"
+
+
+def encode(raw_digest: bytes) -> str:
+    return base64.urlsafe_b64encode(raw_digest).decode().rstrip("=")
 
 
 def metadata_folder(name: str, version: str) -> str:

@@ -3,23 +3,22 @@
 An environment holds its own path, so it is changed in place while the old one waits in `ENV/tfmetal-undo`.
 
     lock.py           one change at a time
-    journal.py        how far a change has come, and what it wrote
-    snapshot.py       save the old environment
-    project_files.py  save and restore the project's files
-    rollback.py       put the old environment back, by renames alone
+    journal.py        how far a change has come
+    snapshot.py       save the old environment, and put it back
+    project_files.py  the same for the project's files
     cleanup.py        the only code that deletes: what no record vouches for is kept, or set aside
 """
 
 import contextlib
 import os
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from tfmetal_setup import environment
 from tfmetal_setup.environment import Environment
 from tfmetal_setup.errors import CheckError, InstallError, SetupError
-from tfmetal_setup.install.transaction import cleanup, journal, lock, project_files, rollback, snapshot
+from tfmetal_setup.install.transaction import cleanup, journal, lock, project_files, snapshot
 from tfmetal_setup.install.transaction.journal import Journal
 from tfmetal_setup.install.transaction.project_files import ProjectEdit
 from tfmetal_setup.util import files
@@ -32,12 +31,10 @@ def claim(root: Path) -> Iterator[None]:
     with lock.exclusive(root):
         found = journal.find(root)
         if found:
-            journal.load(found)
+            found.load()
             verb = "Finishing" if found.step == "committed" else "Undoing"
             logger.warning("%s an interrupted change to %s", verb, root)
-            _conclude(found)
-        else:
-            cleanup.remove_undo_folders(root)
+        _conclude(found or Journal(root, "edit"))  # a kill may also come before a journal, or after it
         yield
 
 
@@ -69,24 +66,26 @@ def interrupted(root: Path) -> bool:
 
 @contextlib.contextmanager
 def begin(
-    root: Path, kind: journal.Kind, names: Collection[str] | None = None, edit: ProjectEdit | None = None
-) -> Iterator[Journal]:
+    root: Path,
+    kind: journal.Kind,
+    installs: Mapping[str, str],
+    removes: Collection[str] = (),
+    edit: ProjectEdit | None = None,
+) -> Iterator[None]:
     """Save the environment and edit its project. Both changes stand if the block ends well, or neither.
 
-    "replace" clears the folder for a new environment. "edit" leaves it in place, for the packages in `names`
-    to change.
+    "replace" clears the folder for a new environment. "edit" leaves it, for these packages to change.
     """
-    may_change = None if names is None else tuple(sorted(names))
-    change = Journal(root, kind, may_change, edit.folder if edit else None)
+    change = Journal(root, kind, dict(installs), edit.folder if edit else None)
     try:
         change.begin()
         if edit:
             project_files.save(change, edit)
-        snapshot.save(change)
+        snapshot.save(change, removes)
         change.advance("changing")
         if edit:
             edit.write()
-        yield change
+        yield
         change.advance("committed")
     except BaseException as error:
         kept = _conclude(change)
@@ -98,10 +97,8 @@ def begin(
 
 def _conclude(change: Journal) -> Path | None:
     """Undo a change unless it is committed, and clear up. Returns the folder of any files set aside."""
-    if change.step is None:  # it failed before it had a journal
-        return cleanup.remove_undo_folders(change.root)
     try:
-        rollback.roll_back(change)
+        snapshot.roll_back(change)
     except OSError as error:
         raise InstallError(
             "undo-failed",
