@@ -52,8 +52,10 @@ def _startup() -> "Any":
     try:
         from .startup import begin, found  # noqa: F401
     except Exception as error:
+        import shlex
+
         raise GuardError(
             f"tfmetal guard: COULD NOT START ({error!r}). TensorFlow was not loaded, because results on "
-            f"the GPU could be wrong. Run `tfmetal-setup doctor {sys.prefix} --fix`."
+            f"the GPU could be wrong. Run `tfmetal-setup doctor {shlex.quote(sys.prefix)} --fix`."
         ) from error
     return sys.modules[f"{__name__}.startup"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import shlex
 import sys
 from typing import Iterator
 
@@ -32,7 +33,8 @@ def must_succeed(what: str) -> Iterator[None]:
         raise GuardError(
             f"tfmetal guard: COULD NOT APPLY {what} ({type(error).__name__}: {error}). "
             "The import was stopped, because results on the GPU could be wrong. "
-            f"Run `tfmetal-setup doctor {sys.prefix} --fix`, or set TFMETAL_DEVICE=cpu to run on the CPU."
+            f"Run `tfmetal-setup doctor {shlex.quote(sys.prefix)} --fix`, "
+            "or set TFMETAL_DEVICE=cpu to run on the CPU."
         ) from error
 
 

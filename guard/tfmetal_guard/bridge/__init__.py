@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def is_possible() -> bool:
         return True
     say_once(
         f"Apple's plugin {plugin.release} cannot load into TensorFlow {_tensorflow_release()}, so this "
-        f"program runs on the CPU. To mend that: tfmetal-setup doctor {sys.prefix} --fix"
+        f"program runs on the CPU. To mend that: tfmetal-setup doctor {shlex.quote(sys.prefix)} --fix"
     )
     return False
 
