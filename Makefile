@@ -9,7 +9,11 @@ LOWEST = build/lowest
 NEWEST = build/newest
 # A version, which uv fetches if need be, or a path.
 NEWEST_PYTHON = 3.15
-QUICK = -n 2 -m "not slow" --timeout 300
+# Some quick tests wait for a timeout, so a third worker keeps two cores busy.
+QUICK = -n 3 --dist worksteal -m "not slow" --timeout 300
+
+# Or each of pytest's workers would compile every test again, on every run.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: env test quick lowest newest lint locks audit audit-links audit-installs audit-twins audit-emulated audit-clashes drift docs benchmark
 
@@ -21,8 +25,9 @@ env: $(VENV)/tool
 	    echo 'For the tfmetal-setup command: export PATH="$$PWD/build/bin:$$PATH"' >&2; \
 	exit $$status
 
+# A file's tests share their runs of TensorFlow, so they stay in one worker.
 test: lint
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 quick: lint
 	$(BIN)/pytest $(QUICK) $(ARGS)

@@ -1,4 +1,6 @@
+import gc
 import os
+import shutil
 import sys
 
 import filelock
@@ -8,7 +10,7 @@ from hypothesis import settings
 import standin
 import tfmetal_setup
 import toy
-from support import ROOT, require_stack, run_python
+from support import ROOT, require_stack, run_python, uv
 from tfmetal_setup import environment
 from tfmetal_setup.install import bytecode
 
@@ -21,6 +23,12 @@ USERS_VARIABLES = (
     *("TFMETAL_", "VIRTUAL_ENV", "CONDA_", "XDG_", "JUPYTER_", "KERAS_", "TF_"),
     *("UV_CONFIG_FILE", "UV_CONSTRAINT", "PIP_CONFIG_FILE", "PIP_CONSTRAINT", "PYTHONDONTWRITEBYTECODE"),
 )
+
+
+def pytest_collection_finish():
+    """What has been imported and collected stays, so the garbage collector need not go through it."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
@@ -93,9 +101,20 @@ def gpu_matrix(twin, tmp_path, monkeypatch):
     return matrix
 
 
+@pytest.fixture(scope="session")
+def _known_pythons(tmp_path_factory):
+    """A cache of uv's with no package in it. Without it, uv would start each Python again in every test."""
+    cache = tmp_path_factory.mktemp("uv-cache")
+    uv("python", "list", "--only-installed", UV_CACHE_DIR=str(cache))
+    for python in (sys.executable, sys._base_executable):
+        uv("python", "find", "--no-project", python, UV_CACHE_DIR=str(cache))
+    return cache
+
+
 @pytest.fixture
-def index(cwd, monkeypatch):
+def index(cwd, monkeypatch, _known_pythons):
     """The toy index and its matrix, as the only ones that the tool knows."""
+    shutil.copytree(_known_pythons, cwd / ".cache", dirs_exist_ok=True)
     for name in [
         name for name in os.environ if name.startswith(("UV_", "PIP_")) or name.lower().endswith("_proxy")
     ]:

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,13 @@ def find_python(version):
         return pythons.find(HERE, [Version(str(version))])[0]
     except InstallError:
         pytest.skip(f"Python {version} is not installed, and uv cannot fetch it")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def snapshot(root):

@@ -104,7 +104,7 @@ class Index(http.server.ThreadingHTTPServer):
         self.password, self.armed = None, lambda: True
         self.stalled, self.release = threading.Event(), threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}/simple"
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.002,), daemon=True).start()
 
     def server_bind(self):
         """HTTPServer's own asks for this machine's full name, which takes half a minute on some Macs."""

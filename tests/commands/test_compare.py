@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 import zipfile
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import pytest
 import standin
 import tfmetal_setup
 from gpu_twins import record_fused
-from support import MATRIX, TOOL, cli, cli_json, needs_standin, snapshot
+from support import MATRIX, TOOL, cli, cli_json, needs_standin, snapshot, wait_until
 from tfmetal_guard.compare import notebook
 from tfmetal_setup import environment
 from tfmetal_setup.install import guard
@@ -328,13 +327,6 @@ def test_what_the_script_changed_before_its_first_step_is_undone(users_files, cw
 def test_a_new_file_stays_only_if_it_is_whole(toy_keras, ending, stays):
     failure(f"file = open('download', 'w'); file{ending}; {FIT}")
     assert Path("download").exists() == stays
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def is_running(pid):

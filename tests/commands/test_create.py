@@ -124,11 +124,9 @@ def test_a_rebuild_keeps_a_users_file(name):
     assert "mine = 1" in Path(*folders or ["env"], name).read_text()
 
 
-@pytest.mark.parametrize(
-    "maker", [[sys.executable, "-m", "venv"], [sys.executable, "-m", "uv", "venv", "-p", sys.executable]]
-)
+@pytest.mark.parametrize("maker", [["venv", "--without-pip"], ["uv", "venv", "-p", sys.executable]])
 def test_a_hand_made_environment_is_replaced_only_with_force(maker):
-    subprocess.run([*maker, "env"], check=True)
+    subprocess.run([sys.executable, "-m", *maker, "env"], check=True)
     uv("pip", "install", "-p", "./env", "toy")
     assert "doctor env --fix" in create("env", status=2)["error"]["hint"]
     assert "toy==1.0" in create("env", "--force")["dropped"]

@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import termios
-import time
 import traceback
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import pytest
 import tfmetal_setup as api
 import toy
 from accidents import contents, unprivileged
-from support import TOOL, cli, run_python, snapshot, uv, versions
+from support import TOOL, cli, run_python, snapshot, uv, versions, wait_until
 from tfmetal_setup.environment import ownership
 from tfmetal_setup.install import transaction
 
@@ -46,13 +45,6 @@ def prepare(command):
         uv("pip", "install", "-p", "./env", damage)
     shutil.rmtree(os.environ["UV_CACHE_DIR"], ignore_errors=True)
     return arguments, snapshot("env")
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def children(folder):
@@ -89,11 +81,11 @@ def test_a_signal_at_any_stage(index, cwd, command, stage, number):
     with subprocess.Popen(
         [*TOOL, *arguments], env=environ, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
     ) as tool:
-        wait_for(hang.exists if stage == "checking" else index.stalled.is_set)
+        wait_until(hang.exists if stage == "checking" else index.stalled.is_set)
         tool.send_signal(number)
         errors = tool.communicate(timeout=30)[1]
     index.faults = {}
-    wait_for(lambda: not children(cwd))
+    wait_until(lambda: not children(cwd))
     if number == signal.SIGKILL:
         if before:
             with transaction.claim(cwd / "env"):
@@ -122,7 +114,7 @@ def test_work_done_after_a_kill_is_kept(cwd, command):
     root = cwd / "env"
     arguments, _ = prepare(command)
     with subprocess.Popen([*TOOL, *arguments], env=os.environ | {"TOY_HANG": str(cwd / "hanging")}) as tool:
-        wait_for((cwd / "hanging").exists)
+        wait_until((cwd / "hanging").exists)
         tool.kill()
     work = save_work(root)
 
@@ -242,7 +234,7 @@ def test_two_runs_on_one_path_take_turns(index):
     index.faults = {"numpy-": "stall"}
     command = [*TOOL, "create", "env", "--no-verify"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
-        wait_for(index.stalled.is_set)
+        wait_until(index.stalled.is_set)
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as second:
             assert "Waiting for another" in second.stderr.readline()
             index.release.set()
