@@ -116,7 +116,9 @@ def index(cwd, monkeypatch, _known_pythons):
     """The toy index and its matrix, as the only ones that the tool knows."""
     shutil.copytree(_known_pythons, cwd / ".cache", dirs_exist_ok=True)
     for name in [
-        name for name in os.environ if name.startswith(("UV_", "PIP_")) or name.lower().endswith("_proxy")
+        name
+        for name in os.environ
+        if name.startswith(("UV_", "PIP_", "SSL_")) or name.lower().endswith("_proxy")
     ]:
         monkeypatch.delenv(name)
     with toy.Index() as server:

@@ -323,13 +323,18 @@ def applying(rules: Iterable[R], at: Situation) -> list[R]:
 
 def load(path: Path | None = None) -> Matrix:
     """Read the built-in matrix, or a team's. A team's faults add to the built-in ones."""
-    built_in = _read(BUILT_IN)
+    built_in = _built_in()
     if path is None:
         return built_in
     team = _read(path)
     known = [(fault.id, fault.when, fault.cures) for fault in built_in.faults]
     added = [fault for fault in team.faults if (fault.id, fault.when, fault.cures) not in known]
     return replace(team, faults=(*built_in.faults, *added), source=path.resolve())
+
+
+@functools.cache
+def _built_in() -> Matrix:
+    return _read(BUILT_IN)
 
 
 def _read(path: Path) -> Matrix:
