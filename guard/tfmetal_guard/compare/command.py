@@ -317,17 +317,17 @@ def _failure(run: Run, program: Program, options: argparse.Namespace) -> Failure
     if run.status is None and not run.is_stopped:
         message = f"{program.name} was stopped after {options.timeout or 0:g} s, {when}."
         return Failure("timeout", message, "If it needs longer, raise --timeout.")
+    ask_doctor = f"To check the environment itself: tfmetal-setup doctor {shlex.quote(sys.prefix)}"
     if run.stage:
-        hint = f"To check the environment itself: tfmetal-setup doctor {shlex.quote(sys.prefix)}"
-        return Failure("compare-failed", f"The comparison failed {when}: {run.ending}.", hint)
+        return Failure("compare-failed", f"The comparison failed {when}: {run.ending}.", ask_doctor)
 
-    if missing := re.search(r"No module named '(\w+)", run.exception):
+    if program.kind == "model":  # none of the user's code ran
+        hint = ask_doctor
+    elif missing := re.search(r"No module named '(\w+)", run.exception):
         add = f"tfmetal-setup add {shlex.quote(sys.prefix)} PACKAGE"
         hint = f"Add the package that provides {missing[1]}, or remove the import: {add}"
     elif program.kind == "notebook":
         hint = f"Get that cell to run, then compare again. {_skipped_lines(run)}".strip()
-    elif program.kind == "model":
-        hint = f"To check the environment itself: tfmetal-setup doctor {shlex.quote(sys.prefix)}"
     elif "attempted relative import" in run.exception:
         hint = "Run it as a module of its package: tfmetal-setup compare ENV -m project.train"
     else:
