@@ -11,7 +11,7 @@ from tfmetal_setup.errors import CheckError, InstallError, NoStackError, SetupEr
 
 if TYPE_CHECKING:
     from tfmetal_setup.checks.verification import Verification
-    from tfmetal_setup.commands.add import Addition, add, remove
+    from tfmetal_setup.commands.add import add, remove
     from tfmetal_setup.commands.bench import Bench, bench
     from tfmetal_setup.commands.compare import Comparison, ModelComparison, compare
     from tfmetal_setup.commands.create import Creation, create
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tfmetal_setup.planning.planner import Plan
 
 __all__ = [
-    "Addition", "Bench", "Check", "CheckError", "Comparison", "Creation", "Diagnosis", "Export", "Finding",
+    "Bench", "Check", "CheckError", "Comparison", "Creation", "Diagnosis", "Export", "Finding",
     "InstallError", "ModelComparison", "NoStackError", "Plan", "Result", "SetupError", "Upgrade",
     "UsageError", "Verification",
     "add", "bench", "compare", "create", "doctor", "explain", "export", "plan", "remove", "upgrade",
@@ -36,7 +36,7 @@ __all__ = [
 
 # Each module loads on first use, which keeps the quick commands quick.
 _MODULES = {
-    "commands.add": ("Addition", "add", "remove"),
+    "commands.add": ("add", "remove"),
     "commands.compare": ("Comparison", "ModelComparison", "compare"),
     "environment.proof": ("Check",),
     "commands.doctor": ("Diagnosis", "doctor"),

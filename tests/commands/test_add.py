@@ -38,6 +38,16 @@ def test_a_conflict_changes_nothing_and_the_command_that_it_offers_works(env, pa
     assert cli_json(*command, "--no-verify")["stack"]["id"] == "2.15"
 
 
+def test_the_command_that_a_conflict_offers_brings_the_installed_packages_that_fit(env):
+    add(env, ["toy"], verify=False)
+    hint = cli_json("add", env, "old-science", status=3)["error"]["hint"]
+    made = cli_json(*shlex.split(hint.partition("tfmetal-setup ")[2]), "--no-verify")
+    assert {"toy", "old-science"} <= versions(made["path"]).keys()
+    add(env, ["layers"], verify=False)  # it needs 2.18
+    hint = cli_json("add", env, "old-science", status=3)["error"]["hint"]
+    assert ("only these" in hint, "layers" in hint) == (True, False)
+
+
 def test_what_fits_nowhere_or_does_not_exist(env):
     assert "No stack fits" in cli_json("add", env, "future-science", status=3)["error"]["hint"]
     assert "pandsa" in cli_json("add", env, "pandsa", status=2)["error"]["message"]

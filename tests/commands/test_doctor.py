@@ -34,15 +34,14 @@ from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.install import backends
 from tfmetal_setup.install import guard as guard_installer
 from tfmetal_setup.matrix import BUILT_IN
-from tfmetal_setup.planning.choice import Request
-from tfmetal_setup.planning.planner import Planner
-from tfmetal_setup.planning.requirements import Wanted
+from tfmetal_setup.planning.choice import choose
+from tfmetal_setup.planning.request import Request
 from tfmetal_setup.settings import gather
 
 ARM, INTEL = (b"\xcf\xfa\xed\xfe" + struct.pack("<I", code) for code in (0x0100000C, 0x01000007))
 SOUND = "tensorflow==2.18.1 keras==3.15.1 numpy==2.0.2 setuptools==81.0.0"
 METAL = f"{SOUND} tensorflow-metal==1.2.0"
-CURES = Planner(machine.describe("15", "M1"), MATRIX, Request(), Wanted()).first().cures
+CURES = choose(machine.describe("15", "M1"), Request(), MATRIX).cures
 
 
 @pytest.fixture
@@ -126,7 +125,7 @@ def test_a_guard_that_lacks_a_teams_fault_is_noticed_and_replaced(sketch, cwd):
     diagnosis = doctor("env", macos="15", chip="M1", dry_run=True, matrix=team)
     assert "guard-outdated" in {finding.id for finding in diagnosis.findings}
     (change,) = diagnosis.changes
-    assert "cpu:Tanh" in change
+    assert change == f"the guard, with {len(CURES) + 1} cures"
 
 
 def test_the_guard_of_the_first_release_is_noticed_and_replaced(sketch):
@@ -283,7 +282,7 @@ def by_hand(python, packages, platform=None):
             "tensorflow-macos==2.11 tensorflow-metal==0.7 numpy<2 setuptools<82",
             "M1",
             "xla-on-metal",
-            "xla-off",
+            "the guard, with",
         ),
     ],
 )

@@ -20,7 +20,6 @@ from tfmetal_setup.environment.guard import (
     is_installed,
     is_needed,
     outdated,
-    owns,
     skipped,
     stored_cures,
     tool_version,
@@ -178,11 +177,7 @@ def test_the_users_files_are_left_alone_and_all_the_guards_go(env):
         env.python, "-S", "-m", "compileall", "-q", site / "tfmetal_guard/choose.py", site / SECOND_STARTER
     )
     assert state(env) == (True, None, "")
-    now = {name for name, content in tree(site).items() if content and ".dist-info" not in name}
-    assert {name for name in now if owns(name, site)} == now - before.keys()
     assert not set(theirs) & set(env.distributions()["tfmetal-guard"].files())
-    assert not owns("a/tfmetal_guard.pth", site)
-    assert not owns("tfmetal_guard2/a.py", site)
 
     guard.remove(env)
     guard.remove(env)

@@ -16,8 +16,7 @@ from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.install import mirror, resolution
 from tfmetal_setup.install.backends.venv import first_that_resolves
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.planning import requirements
-from tfmetal_setup.planning.planner import Planner
+from tfmetal_setup.planning import request, requirements
 from tfmetal_setup.util import wheels
 
 LOCK = toy.LOCKS["2.18"]
@@ -243,7 +242,9 @@ def test_a_freeze_gets_the_python_that_its_pins_have_wheels_for(index, monkeypat
     index.files[f"compiled-1.0-cp{older.replace('.', '')}-none-any.whl"] = content
     index.files["compiled-1.0.tar.gz"] = b"it does not build"
 
-    chosen, found = first_that_resolves(Planner.of(settings.gather(packages=["compiled==1.0"]), HERE))
+    known = plan().matrix
+    asked = request.read(settings.gather(packages=["compiled==1.0"]), HERE, known)
+    chosen, found = first_that_resolves(HERE, asked, known)
     assert (str(chosen.python), found.versions) == (older, {"compiled": "1.0"})
 
 

@@ -15,13 +15,11 @@ from tfmetal_setup.install import backends
 from tfmetal_setup.install.apply import Result, apply, preview
 from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.change import Change
-from tfmetal_setup.install.goal import INSTALLERS, Goal
+from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.machine import detect
 from tfmetal_setup.matrix import bounds
 from tfmetal_setup.settings import Settings, StrPath
 from tfmetal_setup.util import logs
-
-Addition = Result
 
 
 def add(
@@ -63,11 +61,12 @@ def remove(
     with _opened("remove", path, settings.given(matrix=matrix), dry_run=dry_run) as (backend, log):
         goal = backend.as_installed()
         _require_removable(backend, goal, names)
-        made = goal.receipt
-        if made:
-            made = replace(made, added=tuple(name for name in made.added if name not in names))
-        goal = replace(goal, remove=frozenset(names | _orphans(goal, names)), unlisted=frozenset(names))
-        change = backend.diff(replace(goal, receipt=made))
+        assert backend.current
+        made = goal.receipt and replace(goal.receipt, added=tuple(sorted(set(goal.receipt.added) - names)))
+        leaving = names | backend.current.orphans(names, wanted={*goal.stack, *(made.added if made else ())})
+        change = backend.diff(
+            replace(goal, remove=frozenset(leaving), unlisted=frozenset(names), receipt=made)
+        )
         _require_unneeded(backend, change, names)
         return _finish(backend, change, log, verify=verify, dry_run=dry_run)
 
@@ -112,24 +111,6 @@ def _require_removable(backend: Backend, goal: Goal, names: set[str]) -> None:
             raise UsageError(
                 "no-package", f"{name} is not installed in {backend.root}.", "Check its spelling."
             )
-
-
-def _orphans(goal: Goal, names: set[str]) -> set[str]:
-    """What only these packages need, and the user did not ask for by name."""
-    current = goal.current
-    assert current
-    asked_for = {*goal.stack, *(goal.receipt.added if goal.receipt else ()), *current.local, *INSTALLERS}
-    candidates = current.with_needs(names & current.installed.keys()) - (
-        asked_for | current.conda_owned.keys()
-    )
-    # It is not recorded which of a package's extras are in use, so all of them count.
-    while still_needed := candidates & {
-        need
-        for name in current.installed.keys() - candidates - names
-        for need in current.installed[name].mentions()
-    }:
-        candidates -= still_needed
-    return candidates
 
 
 def _require_unneeded(backend: Backend, change: Change, names: set[str]) -> None:

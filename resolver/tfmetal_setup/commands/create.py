@@ -19,8 +19,9 @@ from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.machine import detect
-from tfmetal_setup.planning.planner import Plan
-from tfmetal_setup.planning.requirements import Wanted
+from tfmetal_setup.planning.choice import exactly
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.requirements import Requirements
 from tfmetal_setup.settings import Options, Settings, StrPath
 from tfmetal_setup.util import files, logs
 from tfmetal_setup.util.interpreter import probe
@@ -129,7 +130,7 @@ def _existing_environment(root: Path) -> Environment | None:
 def _change_to_existing(backend: Backend, name: str) -> Change:
     """Restore what has drifted and add what is missing. What the user added stays, and so does the stack."""
     assert backend.current
-    plan = backend.planner.first()
+    plan = backend.plan()
     if has := backend.other_stack(plan):
         raise _other_request(backend, name, has, plan)
     if backend.has_own_lock:
@@ -145,7 +146,7 @@ def _change_to_existing(backend: Backend, name: str) -> Change:
     return backend.diff_or_suggest(goal)
 
 
-def _lacks_packages(current: Inventory, made: Receipt, wanted: Wanted) -> bool:
+def _lacks_packages(current: Inventory, made: Receipt, wanted: Requirements) -> bool:
     """Whether the wanted packages are new to this environment, or one of them has gone or moved."""
     if wanted.lines and wanted.digest() != made.added_digest:
         return True
@@ -162,7 +163,7 @@ def _lacks_packages(current: Inventory, made: Receipt, wanted: Wanted) -> bool:
 def _require_reusable(backend: Backend, plan: Plan, name: str) -> Receipt:
     """Its receipt, if `create` made it here, from these pins and with the Python asked for."""
     assert backend.current
-    env, made, planner = backend.current.env, backend.receipt, backend.planner
+    env, made, request = backend.current.env, backend.receipt, backend.request
     if made is None:
         repair = f"To repair it in place: tfmetal-setup doctor {shlex.quote(name)} --fix"
         raise _refusal(env.root, "is an environment that tfmetal-setup did not create", repair)
@@ -173,13 +174,13 @@ def _require_reusable(backend: Backend, plan: Plan, name: str) -> Receipt:
         raise _refusal(env.root, "has lost its Python", _upgrade_hint(name))
 
     has_other_pins = made.stack == plan.stack.id and made.packages != plan.packages
-    if made.matrix != planner.source and has_other_pins:
+    if made.matrix != backend.matrix.source and has_other_pins:
         what = f"was made from {made.matrix or 'the built-in matrix'}, which has other pins"
         raise _refusal(env.root, what, _upgrade_hint(name))
 
-    if not pythons.is_as_asked(env, planner):
+    if not pythons.is_as_asked(env, request):
         python = probe(env.python)
-        option = f"--python {shlex.quote(str(planner.interpreter or planner.request.python))}"
+        option = f"--python {shlex.quote(str(request.interpreter or request.python))}"
         what = f"has Python {python.version} from {python.executable}"
         raise _refusal(env.root, what, _upgrade_hint(name, option))
     return made
@@ -188,13 +189,13 @@ def _require_reusable(backend: Backend, plan: Plan, name: str) -> Receipt:
 def _plan_for_existing_env(backend: Backend, made: Receipt, plan: Plan, name: str) -> Plan:
     """Raises unless the environment's stack answers this request."""
     assert backend.current
-    planner, python = backend.planner, backend.current.env.version
-    if (made.stack, made.device) == (plan.stack.id, plan.device) and python in plan.choice.pythons:
-        return plan if python == plan.python else planner.on(plan, python)
+    python = backend.current.env.version
+    if (made.stack, made.device) == (plan.stack.id, plan.device) and python in plan.pythons:
+        return plan if python == plan.python else plan.on(python)
 
     # A newer matrix may answer the same request with another stack. That must not break a Makefile.
-    if made.request == planner.request and planner.matrix.stack(made.stack):
-        kept = planner.exactly(made.stack, made.device, python)
+    if made.request == backend.request and backend.matrix.stack(made.stack):
+        kept = exactly(backend.machine, backend.request, backend.matrix, made.stack, made.device, python)
         reason = f"It stays on the {made.device.upper()}, as it was made. --force chooses afresh."
         return replace(kept, reason=reason)
     has = f"TensorFlow {made.stack} on the {made.device.upper()} with Python {python}"
@@ -206,7 +207,7 @@ def _other_request(backend: Backend, name: str, has: str, plan: Plan) -> UsageEr
     options = f"--tensorflow {plan.stack.id} --python {plan.python}"
     # `upgrade` remembers a device, so --device cpu would cost the GPU on a later stack too.
     gains_gpu = plan.device == "gpu" and backend.receipt is not None and backend.receipt.device == "cpu"
-    if backend.planner.request.device != "auto" or gains_gpu:
+    if backend.request.device != "auto" or gains_gpu:
         options += f" --device {plan.device}"
     return _refusal(backend.root, f"has {has}, and this request is for {wants}", _upgrade_hint(name, options))
 

@@ -54,7 +54,7 @@ def _plan_for_project(path: StrPath, chosen: Settings, machine: Machine) -> Plan
 
     env = environment.find(root) if (root / "pyvenv.cfg").is_file() else None
     backend = backends.of(path, root, env, chosen, machine)
-    planned = backend.with_best_python(backend.planner.first())
+    planned = backend.with_best_python(backend.plan())
 
     listed = Listing(found.folder, project.read(found.file)).dependencies
     markers, of_the_stack = machine.markers(planned.python), {*bounds.core(planned.matrix), GUARD}

@@ -18,8 +18,9 @@ from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.machine import detect
 from tfmetal_setup.matrix import bounds, minor
-from tfmetal_setup.planning.choice import Request, keras_of, obstacle, releases
-from tfmetal_setup.planning.planner import Plan
+from tfmetal_setup.planning.choice import obstacle
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.request import Request, releases
 from tfmetal_setup.settings import Options, StrPath
 from tfmetal_setup.util import logs
 
@@ -84,30 +85,26 @@ def _require_upgradable(backend: Backend, *, force: bool) -> None:
 def _choose_stack(backend: Backend) -> tuple[Request, Plan]:
     """The request for the receipt, and its plan. The stack stays if it can, or else its Keras does."""
     assert backend.current
-    planner, made, at = backend.planner, backend.receipt, backend.current.situation
-    asked = planner.request
+    asked, made, at = backend.request, backend.receipt, backend.current.situation
     names_device = asked.device != "auto"
     stored = made.request if made else Request()
     afresh = asked if names_device else replace(asked, device=stored.device)
-
-    def plan_for(request: Request) -> Plan:
-        return replace(planner, request=request).first()
 
     stack = made.stack if made else at and minor(at.tensorflow)
     if asked.tensorflow or asked.keras:
         # A file's `tensorflow>=2.15` is no reason to leave a stack that meets it.
         if stack and not (backend.chosen.tensorflow or backend.chosen.keras):
             with contextlib.suppress(NoStackError):
-                return afresh, plan_for(
+                return afresh, backend.plan(
                     replace(afresh, tensorflow=f"{releases(asked.tensorflow)},=={stack}.*".strip(","))
                 )
-        return afresh, plan_for(afresh)
+        return afresh, backend.plan(afresh)
 
     device = made.device if made and not names_device else asked.device
-    if stack and planner.matrix.stack(stack):
-        staying = Request(stack, None, asked.python, device)
+    if stack and backend.matrix.stack(stack):
+        staying = replace(asked, tensorflow=stack, device=device)
         try:
-            plan = plan_for(staying)
+            plan = backend.plan(staying)
         except NoStackError:
             if not (names_device or asked.python):
                 raise
@@ -120,10 +117,10 @@ def _choose_stack(backend: Backend) -> tuple[Request, Plan]:
     # Nobody asked to leave the GPU, so a Python that no GPU stack has is refused.
     nearby = replace(afresh, device="gpu") if device == "gpu" else afresh
     if at:
-        keras = keras_of(planner.matrix, at.tensorflow)
+        keras = backend.matrix.keras_of(at.tensorflow)
         with contextlib.suppress(NoStackError):
-            return replace(afresh, keras=keras), plan_for(replace(nearby, keras=keras))
-    return afresh, plan_for(nearby)
+            return replace(afresh, keras=keras), backend.plan(replace(nearby, keras=keras))
+    return afresh, backend.plan(nearby)
 
 
 def _with_reason_for_staying(plan: Plan, asked: Request) -> Plan:

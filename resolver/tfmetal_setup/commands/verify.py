@@ -11,8 +11,7 @@ from tfmetal_setup.environment import guard, receipt
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.environment.receipt import Receipt
 from tfmetal_setup.install import transaction
-from tfmetal_setup.machine import detect
-from tfmetal_setup.planning.choice import Device
+from tfmetal_setup.machine import Device, detect
 from tfmetal_setup.settings import StrPath
 from tfmetal_setup.util import logs
 

@@ -1,7 +1,9 @@
 """A Python environment, read from its files, so that it works when nothing in it can run."""
 
+import contextlib
 import os
 import re
+import shlex
 import shutil
 import sys
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from packaging.version import Version
 from tfmetal_setup.environment import metadata
 from tfmetal_setup.environment.metadata import Distribution as Distribution
 from tfmetal_setup.errors import UsageError
-from tfmetal_setup.util.files import absolute
+from tfmetal_setup.util import files
 from tfmetal_setup.util.interpreter import probe
 
 Kind = Literal["venv", "conda", "conda-base", "system"]
@@ -43,6 +45,17 @@ class Environment:
             message = f"{self.root} is the environment that tfmetal-setup runs from."
             raise UsageError("bad-target", message, hint)
 
+    def moved_from(self) -> Path | None:
+        """The other folder that its activation script points to, as its scripts then do too."""
+        script = files.read(self.root / "bin" / "activate").decode(errors="surrogateescape")
+        for value in re.findall(r"(?m)^\s*(?:export )?VIRTUAL_ENV=(.+)$", script):
+            with contextlib.suppress(ValueError, IndexError):
+                folder = Path(shlex.split(value)[0])
+                # In a relocatable environment a command works it out.
+                if self.kind == "venv" and folder.is_absolute():
+                    return None if os.path.exists(folder) and self.root.samefile(folder) else folder
+        return None
+
     def distributions(self) -> dict[str, Distribution]:
         """By name. Where two folders have one name, the one that Python would import."""
         found: dict[str, Distribution] = {}
@@ -59,15 +72,13 @@ class Environment:
 
     def plugins(self) -> list[Path]:
         """The device libraries that TensorFlow will load."""
-        files: list[Path] = []
-        for site in self.sites:
-            files += sorted(site.glob("tensorflow-plugins/*"))
-        return [file for file in files if file.suffix in (".dylib", ".so")]
+        found = [file for site in self.sites for file in sorted(site.glob("tensorflow-plugins/*"))]
+        return [file for file in found if file.suffix in (".dylib", ".so")]
 
 
 def find(path: str | os.PathLike[str]) -> Environment:
     """The environment in a folder, or the one that an interpreter belongs to."""
-    given = absolute(path)
+    given = files.absolute(path)
     if not os.path.lexists(given):
         given = Path(shutil.which(path) or given).absolute()  # a command, such as python3
     is_interpreter = os.path.lexists(given) and not given.is_dir() and given.name.startswith("python")
@@ -86,14 +97,10 @@ def find(path: str | os.PathLike[str]) -> Environment:
     return Environment(interpreter.prefix, "system", python, interpreter.version, interpreter.sites)
 
 
-def venv_config(root: Path) -> dict[str, str]:
+def _venv_config(root: Path) -> dict[str, str]:
     """pyvenv.cfg, read as Python's `site` reads it; empty if there is none."""
-    try:
-        text = (root / "pyvenv.cfg").read_text(encoding="utf-8", errors="replace")
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
     config = {}
-    for line in text.splitlines():
+    for line in files.read(root / "pyvenv.cfg").decode(errors="replace").splitlines():
         key, equals, value = line.partition("=")
         if equals:
             config[key.strip().lower()] = value.strip()
@@ -101,7 +108,7 @@ def venv_config(root: Path) -> dict[str, str]:
 
 
 def _in_folder(root: Path) -> Environment | None:
-    config = venv_config(root)
+    config = _venv_config(root)
     kind: Kind
     if config:
         kind = "venv"

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from tfmetal_setup.environment import Environment, guard
 from tfmetal_setup.environment.inventory import Inventory
-from tfmetal_setup.matrix import Matrix, Situation, bounds
+from tfmetal_setup.matrix import Situation, bounds
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,3 @@ def find(inventory: Inventory, locked: Mapping[str, str]) -> Drift:
     remove = core if intruders or lost_files else set()
     install = missing | moved | (remove & locked.keys())
     return Drift(tuple(reasons), frozenset(remove), frozenset(install))
-
-
-def is_guarded(env: Environment, matrix: Matrix) -> bool:
-    """Whether Python would load today's guard."""
-    return guard.is_installed(env.site_packages) and not guard.outdated(env.site_packages, matrix)

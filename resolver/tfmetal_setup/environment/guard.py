@@ -3,16 +3,16 @@
 import json
 import stat
 import tomllib
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from packaging.version import Version
 
-from tfmetal_setup.environment import Environment
+from tfmetal_setup.environment import Distribution, Environment, metadata
 from tfmetal_setup.matrix import Matrix, Situation, applying, guard_faults
 from tfmetal_setup.matrix.cures import is_cure, named
 from tfmetal_setup.planning.requirements import GUARD
 from tfmetal_setup.util import wheels
-from tfmetal_setup.util.files import GUARD_PROJECT, GUARD_SOURCE
+from tfmetal_setup.util.files import GUARD_PROJECT, GUARD_SOURCE, read
 
 NAME = GUARD
 PACKAGE = "tfmetal_guard"
@@ -80,20 +80,24 @@ def outdated(site_packages: Path, matrix: Matrix) -> str:
     """Why this tool would replace the guard here. Empty if it is current, newer, absent or damaged."""
     if not paths(site_packages) or _is_damaged(site_packages):
         return ""
-    folders = _metadata_folders(site_packages)
-    if not folders:
+    installed = _distributions(site_packages)
+    if not installed:
         return "it is not an installed package, so `pip freeze` leaves it out"
-    release = Version(Version(folders[0].stem.partition("-")[2]).public)
     # Release 0.1.0 gave its exported guards the version 1.
-    if release > tool_version() and not (site_packages / _FROZEN_CURES).exists():
+    if Version(installed[0].version.public) > tool_version() and not (site_packages / _FROZEN_CURES).exists():
         return ""
 
     for path, content in files(matrix).items():
-        if path == _AS_DISTUTILS and _is_users(site_packages / path):
-            continue
-        if _read(site_packages / path) != content:
+        file = site_packages / path
+        is_users = path == _AS_DISTUTILS and file.exists() and not _is_signed(file)
+        if read(file) != content and not is_users:
             return f"{path} has changed since it was installed, or is missing"
     return ""
+
+
+def is_current(site_packages: Path, matrix: Matrix) -> bool:
+    """Whether Python would load today's guard."""
+    return is_installed(site_packages) and not outdated(site_packages, matrix)
 
 
 def cures(env: Environment, matrix: Matrix, at: Situation | None) -> tuple[str, ...]:
@@ -120,9 +124,9 @@ def stored_cures(env: Environment) -> set[str]:
 def why_held(env: Environment) -> str:
     """Why the guard holds this environment on the CPU. Empty if it does not."""
     record = read_record(env)
-    return (
-        str(record.get("why") or "it failed its checks on the GPU") if record.get("device") == "cpu" else ""
-    )
+    if record.get("device") != "cpu":
+        return ""
+    return str(record.get("why") or "it failed its checks on the GPU")
 
 
 def read_record(env: Environment) -> dict[str, object]:
@@ -135,48 +139,31 @@ def paths(site_packages: Path) -> list[Path]:
     outside = [site_packages / name for name in (_IN_TENSORFLOW, _AS_DISTUTILS, _SITECUSTOMIZE)]
     found = [path for path in outside if _is_signed(path)]
     found += [path for path in (site_packages / PTH, site_packages / PACKAGE) if path.exists()]
-    return [*found, *_metadata_folders(site_packages)]
-
-
-def owns(relative_path: str, site_packages: Path) -> bool:
-    """Whether this path under site-packages is the guard's. Those of release 0.1.0 are in no RECORD."""
-    path = PurePosixPath(relative_path)
-    if path.parent.name == "__pycache__":
-        module = path.name.partition(".")[0]
-        path = path.parent.parent / f"{module}.py"
-    if str(path) in (_IN_TENSORFLOW, _AS_DISTUTILS, _SITECUSTOMIZE):
-        return _is_signed(site_packages / path)
-    return relative_path == PTH or path.is_relative_to(PACKAGE)
+    return [*found, *(guard.path for guard in _distributions(site_packages))]
 
 
 def _is_damaged(site_packages: Path) -> bool:
-    if not (_has_pth(site_packages) or _has_second_starter(site_packages)):
+    has_pth = read(site_packages / PTH).startswith(f"import {PACKAGE};".encode())
+    if not (has_pth or _has_second_starter(site_packages)):
         return True
-    if not (site_packages / PACKAGE / "__init__.py").exists():
-        return True
-    for folder in _metadata_folders(site_packages):
-        for row in _read(folder / "RECORD").decode(errors="replace").splitlines():
-            path, _, digest_and_size = row.partition(",")
+    for guard in _distributions(site_packages):
+        for path, digest in guard.files().items():
             is_checked = path.startswith(f"{PACKAGE}/") and not path.endswith(".pyc")
-            if is_checked and not digest_and_size.startswith(wheels.digest(_read(site_packages / path))):
+            if is_checked and digest != wheels.digest(read(site_packages / path)):
                 return True
-    return False
+    return not (site_packages / PACKAGE / "__init__.py").exists()
 
 
 def _read_json(path: Path) -> dict[str, object]:
     try:
-        content = json.loads(_read(path))
+        content = json.loads(read(path))
     except (ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) else {}
 
 
-def _metadata_folders(site_packages: Path) -> list[Path]:
-    return sorted(site_packages.glob(f"{PACKAGE}-*.dist-info"))
-
-
-def _has_pth(site_packages: Path) -> bool:
-    return _read(site_packages / PTH).startswith(f"import {PACKAGE};".encode())
+def _distributions(site_packages: Path) -> list[Distribution]:
+    return list(metadata.distributions(site_packages, f"{PACKAGE}-"))
 
 
 def _has_second_starter(site_packages: Path) -> bool:
@@ -184,15 +171,4 @@ def _has_second_starter(site_packages: Path) -> bool:
 
 
 def _is_signed(path: Path) -> bool:
-    return _read(path).startswith(_SIGNATURE)
-
-
-def _is_users(path: Path) -> bool:
-    return path.exists() and not _is_signed(path)
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
+    return read(path).startswith(_SIGNATURE)

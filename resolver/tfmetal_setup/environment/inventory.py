@@ -1,7 +1,7 @@
 """What an existing environment holds, in the matrix's terms."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from packaging.markers import Marker
@@ -18,14 +18,17 @@ from tfmetal_setup.environment import (
     metadata,
     origins,
 )
+from tfmetal_setup.environment.needs import forbids
 from tfmetal_setup.machine import Machine
-from tfmetal_setup.matrix import Bridge, Matrix, Situation, minor
+from tfmetal_setup.matrix import Bridge, Matrix, Situation, bounds, minor
+
+INSTALLERS = frozenset({"pip", "setuptools", "wheel"})  # nothing asks for them, and they always stay
 
 
-def forbids(need: Requirement, versions: Mapping[str, str]) -> bool:
-    """Whether the package is among these, at a version that does not meet the requirement."""
-    version = versions.get(canonicalize_name(need.name))
-    return version is not None and not need.specifier.contains(Version(version).base_version)
+def bridge_for(matrix: Matrix, machine: Machine, tensorflow: Version) -> Bridge | None:
+    stack = matrix.stack(minor(tensorflow))
+    build = stack.builds.get(machine.platform) if stack else None
+    return build.bridge if build else None
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,11 @@ class Inventory:
             name: recorded[name] for name in recorded if name in self.installed and name not in self.local
         }
 
+    @property
+    def private(self) -> set[str]:
+        """The packages whose names may be a stranger's on the main index."""
+        return {*self.local, *self.origins}
+
     @functools.cached_property
     def conditions(self) -> dict[str, str]:
         """The marker of each package that the user asked for on some machines only."""
@@ -105,6 +113,28 @@ class Inventory:
         # Packages that only need each other have no root yet.
         return roots | (names - self.with_needs(roots, among=names))
 
+    def orphans(self, leaving: Iterable[str], wanted: Iterable[str]) -> set[str]:
+        """These packages with what they need in turn, less what is wanted or what another package needs."""
+        unwanted = self.with_needs(self.installed.keys() & set(leaving))
+        unwanted -= {*wanted, *self.local, *self.conda_owned, *INSTALLERS}
+        staying = self.installed.keys() - unwanted - set(leaving)
+        while staying:
+            # It is not recorded which of a package's extras are in use, so all of them count.
+            staying = unwanted & {need for name in staying for need in self.installed[name].mentions()}
+            unwanted -= staying
+        return unwanted
+
+    def users_lines(self) -> dict[str, str]:
+        """What to ask for in a new environment, by name. A private name stays off the public index."""
+        matrix = self.matrix
+        implied = {*bounds.core(matrix), *matrix.foreign_plugins, *matrix.held, *INSTALLERS, "tfmetal-setup"}
+        names = sorted(self.roots(self.installed) - implied - self.origins.keys())
+        return {name: self.line_for(name) for name in names if not name.startswith("conda")}
+
+    def line_for(self, name: str) -> str:
+        """Asks for a package at any version. One from a path or an address is never sought by name."""
+        return self.installed[name].requirement_line() if name in self.local else name
+
     def breaks(self, need: Requirement) -> bool:
         return forbids(need, self.versions)
 
@@ -126,18 +156,15 @@ class Inventory:
     @property
     def plugin(self) -> Distribution | None:
         """The plugin, if it is one that the matrix knows."""
-        for name in sorted(self.matrix.plugins()):
-            if name in self.installed:
-                return self.installed[name]
-        return None
+        names = sorted(self.installed.keys() & self.matrix.plugins())
+        return self.installed[names[0]] if names else None
 
     @property
     def bridge(self) -> Bridge | None:
         """The matrix's bridge for this TensorFlow on this machine."""
-        tensorflows = self.tensorflows
-        stack = self.matrix.stack(minor(tensorflows[0].version)) if tensorflows else None
-        build = stack.builds.get(self.machine.platform) if stack else None
-        return build.bridge if build else None
+        return (
+            bridge_for(self.matrix, self.machine, self.tensorflows[0].version) if self.tensorflows else None
+        )
 
     @functools.cached_property
     def carried_plugin(self) -> Distribution | None:

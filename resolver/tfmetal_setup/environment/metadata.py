@@ -5,15 +5,14 @@ import csv
 import functools
 import importlib.metadata
 import io
-import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from packaging.direct_url import DirectUrl, DirectUrlValidationError
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -80,39 +79,34 @@ class Distribution:
 
     def origin(self) -> str:
         """The address that it came from; empty if it came from an index."""
-        return str(self._direct_url.get("url", ""))
+        return self._direct_url.url if self._direct_url else ""
 
     def origin_path(self) -> Path | None:
         """The file or folder that it came from, if it came from one."""
         address = urlsplit(self.origin())
         return Path(unquote(address.path)) if address.scheme == "file" else None
 
-    def lost_origin(self) -> Path | None:
-        """That file or folder, if it is no longer there."""
-        path = self.origin_path()
-        return path if path and not path.exists() else None
-
     def requirement_line(self) -> str:
         """The line that installs it again from where it came, as `pip freeze` writes it."""
-        address, source = self.origin(), self._direct_url
-        if not address:
+        source = self._direct_url
+        if source is None:
             return f"{self.name}=={self.version}"
-        if repository := source.get("vcs_info"):
-            address = f"{repository['vcs']}+{address}@{repository['commit_id']}"
-        if subdirectory := source.get("subdirectory"):
-            address += f"#subdirectory={subdirectory}"
-        if source.get("dir_info", {}).get("editable"):
-            return f"-e {address}"
-        return f"{self.name} @ {address}"
+        address = source.url
+        if source.vcs_info:
+            address = f"{source.vcs_info.vcs}+{address}@{source.vcs_info.commit_id}"
+        if source.subdirectory:
+            address += f"#subdirectory={source.subdirectory}"
+        return f"-e {address}" if source.dir_info and source.dir_info.editable else f"{self.name} @ {address}"
 
     @functools.cached_property
-    def _direct_url(self) -> dict[str, Any]:
-        """https://packaging.python.org/en/latest/specifications/direct-url-data-structure/"""
+    def _direct_url(self) -> DirectUrl | None:
         try:
-            data = schema.parse(json.loads, _Metadata(self.path).read_text("direct_url.json") or "{}")
-        except ValueError:
-            return {}
-        return data if isinstance(data, dict) else {}
+            data = schema.read_json(self.path / "direct_url.json")
+            return DirectUrl.from_dict(data)
+        except DirectUrlValidationError:  # as Poetry once wrote it, and still not from an index
+            return DirectUrl(url=str(data.get("url", "")))
+        except (OSError, ValueError, AttributeError):
+            return None
 
 
 @functools.lru_cache(maxsize=8192)  # one change reads each RECORD several times
@@ -135,11 +129,11 @@ def sites(root: Path) -> dict[Version, Path]:
     return found
 
 
-def distributions(site: Path) -> Iterator[Distribution]:
+def distributions(site: Path, prefix: str = "") -> Iterator[Distribution]:
     """Names and versions come from the folders' names, because parsing every METADATA takes seconds."""
     if not site.is_dir():
         return
-    for entry in sorted(os.listdir(site)):
+    for entry in sorted(entry for entry in os.listdir(site) if entry.startswith(prefix)):
         stem, suffix = os.path.splitext(entry)
         # pip renames a distribution to `~name` while it removes it.
         if suffix not in (".dist-info", ".egg-info") or not stem[0].isalnum():

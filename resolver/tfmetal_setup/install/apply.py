@@ -20,7 +20,7 @@ from tfmetal_setup.install.backends.base import Backend
 from tfmetal_setup.install.change import UNKNOWN_VERSION, Change, describe_guard
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.prove import prove
-from tfmetal_setup.planning.choice import Device
+from tfmetal_setup.machine import Device
 from tfmetal_setup.util import files
 from tfmetal_setup.util.logs import logger
 
@@ -46,34 +46,6 @@ class Result:
     @property
     def python(self) -> Path:
         return self.path / "bin" / "python"
-
-
-@dataclass(frozen=True)
-class _Known:
-    """What is known of where the packages come from, by name, once a change is made."""
-
-    sources: dict[str, str]
-    markers: dict[str, str]
-    fingerprints: dict[
-        str, dict[str, str]
-    ]  # of those that are installed again at their version, from an unknown origin
-
-    @classmethod
-    def of(cls, change: Change) -> "_Known":
-        current, resolved = change.goal.current, change.resolved
-        sources, markers, fingerprints = {}, {}, {}
-        for name in change.after.keys() & change.before.keys():
-            assert current
-            if name in current.origins and name not in change.installs:
-                sources[name] = current.origins[name]
-            if name in current.conditions:
-                markers[name] = current.conditions[name]
-            is_again = name in change.goal.carried and resolved.versions.get(name) == change.before[name]
-            if is_again and name not in current.origins and (found := current.installed[name].fingerprint()):
-                fingerprints[name] = found
-        lines = change.goal.packages.lines
-        markers |= {line.name: str(line.marker) for line in lines if line.name and line.marker}
-        return cls(sources | resolved.origins, markers, fingerprints)
 
 
 def preview(backend: Backend, change: Change) -> Result:
@@ -115,11 +87,17 @@ def apply(
 
     # These are read while the old environment is still there.
     record = guard.read_record(goal.current.env) if goal.current and change.keeps_pair else {}
-    added_cures, known = change.added_cures, _Known.of(change)
+    added_cures, fingerprints, (sources, markers) = (
+        change.added_cures,
+        change.fingerprints(),
+        change.origins(),
+    )
     kind: Literal["replace", "edit"] = "replace" if goal.is_rebuild else "edit"
     installs = {name: change.after[name].replace(UNKNOWN_VERSION, "") for name in change.installs}
     with transaction.begin(backend.root, kind, installs, change.uninstalls, change.edit):
-        env = _install(backend, change, known)
+        env = _install(backend, change)
+        _require_same_files(env, fingerprints)
+        origins.write(env.root, sources, markers)
         _write_guards_record(env, record, added_cures)
         ran: tuple[Check, ...] = ()
         hold = None
@@ -139,7 +117,9 @@ def apply(
     result = replace(
         planned,
         outcome="updated" if goal.current else "created",
-        changes=(*planned.changes, describe_guard(found_by_checks)) if found_by_checks else planned.changes,
+        changes=(*planned.changes, describe_guard(0, found_by_checks))
+        if found_by_checks
+        else planned.changes,
         checks=ran or (planned.checks if is_as_proved else ()),
         hold=hold,
     )
@@ -184,7 +164,7 @@ def _announce(change: Change) -> None:
         logger.warning("Will change: %s", line)
 
 
-def _install(backend: Backend, change: Change, known: _Known) -> Environment:
+def _install(backend: Backend, change: Change) -> Environment:
     goal, root = change.goal, backend.root
     if goal.interpreter:
         logger.info("Installing TensorFlow %s on Python %s", goal.at.tensorflow, goal.at.python)
@@ -197,12 +177,8 @@ def _install(backend: Backend, change: Change, known: _Known) -> Environment:
     if change.guard_step != "keep":
         guard_installer.remove(env)
     uv.uninstall(env.python, change.uninstalls)
-    backend.install_stack(change, env)
-    change.resolved.install(env.python, goal.at.machine)
-    backend.install_guard(change, env)
+    backend.install(change, env)
 
-    _require_same_files(env, known.fingerprints)
-    origins.write(root, known.sources, known.markers)
     if goal.pins:
         _require_stack(change, env)
     # Constraints that the user has emptied or edited stay so until the lock is installed again.
@@ -213,7 +189,9 @@ def _install(backend: Backend, change: Change, known: _Known) -> Environment:
 
 def _require_same_files(env: Environment, fingerprints: dict[str, dict[str, str]]) -> None:
     installed = env.distributions()
-    others = [name for name in fingerprints if installed[name].fingerprint() not in ({}, fingerprints[name])]
+    others = [
+        name for name, old in fingerprints.items() if old and installed[name].fingerprint() not in ({}, old)
+    ]
     if others:
         message = f"Nothing was changed: the index's {', '.join(others)} is not the one that is installed."
         hint = "If it is private, add -r with a file that names it and its index. Otherwise remove it first."

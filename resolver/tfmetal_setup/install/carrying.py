@@ -3,14 +3,13 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from tfmetal_setup.environment import needs
 from tfmetal_setup.errors import NoStackError, UsageError
 from tfmetal_setup.install import resolution
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.install.resolution import Resolution
 from tfmetal_setup.matrix import applying
 from tfmetal_setup.planning import requirements
-from tfmetal_setup.util.logs import logger
 
 
 def resolve(goal: Goal) -> Change:
@@ -21,12 +20,14 @@ def resolve(goal: Goal) -> Change:
         stranded |= _dependents_of(goal, stranded)
         attempt = _bringing(goal, moving - stranded.keys(), leaving=stranded)
         try:
-            return Change(goal=attempt, resolved=_resolve(attempt), stranded=dict(sorted(stranded.items())))
+            return Change(
+                goal=attempt, resolved=resolution.resolve(attempt), stranded=dict(sorted(stranded.items()))
+            )
         except (NoStackError, UsageError):
             if not moving - stranded.keys():
                 raise
             # With none of the user's packages in the way, an error is the request's own.
-            _resolve(_bringing(goal, (), leaving=moving))
+            resolution.resolve(_bringing(goal, (), leaving=moving))
             culprits = _culprits(goal, moving, sorted(moving - stranded.keys()), set())
             if not culprits:
                 raise
@@ -37,21 +38,25 @@ def _to_resolve_again(goal: Goal) -> set[str]:
     """The user's packages that cannot simply stay where they are."""
     if goal.is_rebuild or not goal.refit:
         return set(goal.carried)
-    names = goal.incompatible_packages().keys() | goal.unmet_caps()
+    versions = goal.base | dict(goal.stack)
+    incompatible = needs.incompatible_packages(goal.matrix, goal.situation, goal.kept, versions)
+    names = (incompatible.keys() | _unmet_caps(goal)) - goal.stack.keys()
     at = goal.current.situation if goal.current else None
     if at is None or at.tensorflow != goal.at.tensorflow:  # an add-on may need other companions there
         names |= {addon.name for addon in applying(goal.matrix.addons, goal.situation)}
     return (names & goal.kept.keys()) - goal.frozen
 
 
+def _unmet_caps(goal: Goal) -> set[str]:
+    return {cap.name for cap in needs.unmet_caps(goal.matrix, goal.situation, goal.base)} - goal.stack.keys()
+
+
 def _bringing(goal: Goal, names: Collection[str], leaving: Collection[str]) -> Goal:
     """The goal with these installed packages among those asked for, at any version that fits."""
-    texts = sorted(goal.unmet_caps() - goal.before.keys()) if goal.refit and not goal.frozen else []
+    texts = sorted(_unmet_caps(goal) - goal.before.keys()) if goal.refit and not goal.frozen else []
     asked = {line.name for line in goal.packages.lines}
-    for name in sorted(set(names) - asked):
-        assert goal.current
-        # One from a path or an address is never sought by name.
-        texts.append(goal.current.installed[name].requirement_line() if name in goal.current.local else name)
+    if goal.current:
+        texts += map(goal.current.line_for, sorted(set(names) - asked))
     lines = [*goal.packages.lines, *requirements.read(texts, ()).lines]
 
     # The user's own release of a locked package gives way to the lock's.
@@ -62,15 +67,6 @@ def _bringing(goal: Goal, names: Collection[str], leaving: Collection[str]) -> G
         packages=replace(goal.packages, lines=lines),
         remove=goal.remove | set(leaving),
     )
-
-
-def _resolve(goal: Goal) -> Resolution:
-    """With the stack in place and no package wanted, the index is not asked."""
-    has_stack = goal.stack.items() <= goal.base.items()
-    if has_stack and not goal.packages.lines and not goal.check_needs:
-        return Resolution()
-    logger.info("Resolving the packages")
-    return resolution.resolve(goal)
 
 
 def _dependents_of(goal: Goal, stranded: Collection[str]) -> dict[str, str]:
@@ -91,7 +87,7 @@ def _culprits(goal: Goal, moving: set[str], names: list[str], fitting: set[str])
     """Halve `names` until each one that does not resolve is found. The others are added to `fitting`."""
     trying = fitting | set(names)
     try:
-        _resolve(_bringing(goal, trying, leaving=moving - trying))
+        resolution.resolve(_bringing(goal, trying, leaving=moving - trying))
     except (NoStackError, UsageError) as error:
         if len(names) <= 1:
             return dict.fromkeys(names, " ".join(error.message.split()))

@@ -71,14 +71,14 @@ class Change:
         lines = list(goal.notes)
         had_gpu = current and current.situation and current.situation.gpu
         if had_gpu and not (goal.at.gpu or self.keeps_pair) and goal.plan:
-            lines.append(f"TensorFlow leaves the GPU. {goal.plan.choice.reason}")
+            lines.append(f"TensorFlow leaves the GPU. {goal.plan.reason}")
         if current and goal.is_rebuild:
             lines.append(f"a new environment in the same folder, on Python {goal.at.python}")
         for name in sorted(self.before.keys() | self.after.keys()):
             if line := self._describe_package(name):
                 lines.append(line)
         if self.guard_step == "install" or self.lacks_cures:
-            lines.append(describe_guard(goal.matrix.cures(goal.situation) | self.added_cures))
+            lines.append(describe_guard(len(goal.matrix.cures(goal.situation)), self.added_cures))
         elif self.guard_step == "remove":
             lines.append("the guard removed")
         if self.edit:
@@ -124,10 +124,30 @@ class Change:
         current = self.goal.current
         return current is not None and not covers(guard.stored_cures(current.env), self.added_cures)
 
+    def origins(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The source and the marker of each package that has one, once the change is made."""
+        current, lines = self.goal.current, self.goal.packages.lines
+        old_sources, old_markers = (current.origins, current.conditions) if current else ({}, {})
+        sources = {name: old_sources[name] for name in old_sources.keys() & self.after.keys() - self.installs}
+        markers = {name: old_markers[name] for name in old_markers.keys() & self.after.keys()}
+        markers |= {line.name: str(line.marker) for line in lines if line.name and line.marker}
+        return sources | self.resolved.origins, markers
+
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        """Of the packages that a rebuild installs again at their version, from an unknown origin."""
+        recorded = self.goal.current.origins if self.goal.current else {}
+        return {
+            name: package.fingerprint()
+            for name, package in self.goal.carried.items()
+            if self.resolved.versions.get(name) == self.before[name] and name not in recorded
+        }
+
     @property
     def moves_tensorflow(self) -> bool:
         return not bounds.core(self.goal.matrix).isdisjoint({*self.installs, *self.uninstalls})
 
 
-def describe_guard(cures: set[str]) -> str:
-    return f"the guard, with {', '.join(sorted(cures))}" if cures else "the guard"
+def describe_guard(known: int, added: set[str]) -> str:
+    """The matrix's cures are many, and `plan -v` lists them. Those that the checks added are named."""
+    cures = [f"{known} cures"] * (known > 0) + sorted(added)
+    return f"the guard, with {', '.join(cures)}" if cures else "the guard"

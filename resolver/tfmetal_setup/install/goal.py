@@ -5,18 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-
 from tfmetal_setup.environment import Distribution, drift
-from tfmetal_setup.environment.inventory import Inventory, forbids
+from tfmetal_setup.environment.inventory import Inventory, bridge_for
 from tfmetal_setup.environment.receipt import Receipt
-from tfmetal_setup.matrix import Bridge, Matrix, Situation, applying, bounds, minor
+from tfmetal_setup.matrix import Bridge, Matrix, Situation, bounds
 from tfmetal_setup.matrix.lock import Pin
-from tfmetal_setup.planning.planner import Plan
-from tfmetal_setup.planning.requirements import Wanted
-
-INSTALLERS = frozenset({"pip", "setuptools", "wheel"})  # nothing asks for them, and they always stay
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.requirements import Requirements
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +22,7 @@ class Goal:
     at: Situation  # the TensorFlow, the plugin and the Python
     stack: Mapping[str, str]  # the versions of TensorFlow's own packages
     lock: tuple[Pin, ...] = ()  # has the hashes, for the stack's packages that are at their locked version
-    packages: Wanted = field(default_factory=Wanted)
+    packages: Requirements = field(default_factory=Requirements)
     plan: Plan | None = None  # None for a stack that was put together by hand
 
     current: Inventory | None = None
@@ -63,7 +58,7 @@ class Goal:
         return replace(
             cls.of(plan),
             stack={name: restored.get(name) or current.versions[name] for name in plan.packages},
-            packages=Wanted(),
+            packages=Requirements(),
             current=current,
             remove=drifted.remove,
             receipt=replace(made, packages=as_locked | restored),
@@ -76,9 +71,7 @@ class Goal:
     @property
     def bridge(self) -> Bridge | None:
         """That of this TensorFlow, if it is to use the GPU through one."""
-        stack = self.matrix.stack(minor(self.at.tensorflow))
-        build = stack.builds.get(self.at.machine.platform) if stack and self.at.gpu else None
-        return build.bridge if build else None
+        return bridge_for(self.matrix, self.at.machine, self.at.tensorflow) if self.at.gpu else None
 
     @property
     def before(self) -> Mapping[str, str]:
@@ -122,39 +115,3 @@ class Goal:
     def situation(self) -> Situation:
         """`at`, for the rules that ask whether some package is there."""
         return replace(self.at, packages=self.base)
-
-    def incompatible_packages(self) -> dict[str, str]:
-        """The kept packages that cannot stay as they are beside the stack, each with the reason."""
-        at, versions = self.situation, self.base | dict(self.stack)
-        markers = at.machine.markers(at.python)
-        changed = {name: version for name, version in versions.items() if self.before.get(name) != version}
-        # An add-on may name TensorFlow by any of its distributions.
-        changed |= dict.fromkeys(self.matrix.distributions, str(at.tensorflow))
-        found = {}
-
-        for name, distribution in self.kept.items():
-            for need in distribution.needs(markers):
-                if forbids(need, changed):
-                    found[name] = f"it needs {need.name}{need.specifier}"
-
-        for addon in applying(self.matrix.addons, at):
-            unmet = [need for need in addon.requirements(at.tensorflow) if forbids(need, versions)]
-            if addon.name in versions and (addon.refuse or unmet):
-                found[addon.name] = addon.refuse or describe_unmet(unmet[0], versions)
-
-        of_the_stack = {*self.matrix.distributions, *self.stack}
-        return {name: why for name, why in sorted(found.items()) if name not in of_the_stack}
-
-    def unmet_caps(self) -> set[str]:
-        """The packages outside the stack that one of the matrix's caps would move or install."""
-        names = set()
-        for cap in applying(self.matrix.caps, self.situation):
-            is_missing = cap.install and cap.name not in self.base
-            if is_missing or forbids(cap.require, self.base):
-                names.add(cap.name)
-        return names - self.stack.keys()
-
-
-def describe_unmet(need: Requirement, versions: Mapping[str, str]) -> str:
-    version = versions.get(canonicalize_name(need.name), "missing")
-    return f"{need.name} is {version} and must be {need.specifier or 'installed'}"

@@ -8,45 +8,44 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from tfmetal_setup.environment import Environment, location
+from tfmetal_setup.environment import Environment
 from tfmetal_setup.errors import InstallError
 from tfmetal_setup.install import uv
 from tfmetal_setup.machine import Machine
 from tfmetal_setup.matrix import minor
-from tfmetal_setup.planning.planner import Plan, Planner
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.request import Request
 from tfmetal_setup.util.interpreter import probe
 from tfmetal_setup.util.logs import logger
 
 Python = tuple[Path, Version]
 
 
-def for_plan(planner: Planner, plan: Plan) -> tuple[Plan, Path]:
+def for_plan(plan: Plan) -> tuple[Plan, Path]:
     """The interpreter for a new environment, and the plan for it, which may be on a second-best Python."""
-    if planner.interpreter:
-        return plan, planner.interpreter
-    asked = planner.request.python
-    interpreter, version = find(plan.machine, [asked] if asked else plan.choice.pythons)
+    request = plan.request
+    if request.interpreter:
+        return plan, request.interpreter
+    interpreter, version = find(plan.machine, [request.python] if request.python else plan.pythons)
     if minor(version) != minor(plan.python):
         logger.info("Python %s is not installed and could not be fetched. Using %s", plan.python, version)
-        plan = planner.on(plan, version)
+        plan = plan.on(version)
     return plan, interpreter
 
 
-def can_keep(env: Environment, planner: Planner, plan: Plan) -> bool:
+def can_keep(env: Environment, plan: Plan) -> bool:
     """Whether the environment still works where it is, on the Python that the plan and the user want."""
-    if env.version != plan.python or not env.python.exists() or location.moved_from(env):
-        return False
-    return is_as_asked(env, planner)
+    works = env.python.exists() and not env.moved_from()
+    return works and env.version == plan.python and is_as_asked(env, plan.request)
 
 
-def is_as_asked(env: Environment, planner: Planner) -> bool:
+def is_as_asked(env: Environment, request: Request) -> bool:
     """False if --python named a patch release or an interpreter, and the environment has another."""
-    asked = planner.request.python
-    if asked is None or len(asked.release) <= 2:
+    if request.python is None or len(request.python.release) <= 2:
         return True
     python = probe(env.python)
-    is_other_interpreter = planner.interpreter and not python.executable.samefile(planner.interpreter)
-    return python.version == asked and not is_other_interpreter
+    is_other_interpreter = request.interpreter and not python.executable.samefile(request.interpreter)
+    return python.version == request.python and not is_other_interpreter
 
 
 def find(machine: Machine, wanted: Sequence[Version]) -> Python:

@@ -10,16 +10,16 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from tfmetal_setup.environment import binaries, conda, drift, guard, location, receipt
+from tfmetal_setup.environment import binaries, conda, drift, guard, needs, receipt
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import NoStackError, UsageError
 from tfmetal_setup.faults import Finding, Severity, catalogue, fill, finding
 from tfmetal_setup.install import transaction
-from tfmetal_setup.install.goal import Goal, describe_unmet
 from tfmetal_setup.machine import Machine
 from tfmetal_setup.matrix import Matrix, applying, evidence, minor
 from tfmetal_setup.matrix.cures import covers
-from tfmetal_setup.planning.choice import Request, choose, gpu_stacks
+from tfmetal_setup.planning.choice import choose, gpu_stacks
+from tfmetal_setup.planning.request import Request
 
 Findings = Iterator[Finding]
 _SEVERITIES = ("error", "warning", "info")
@@ -130,7 +130,7 @@ def pair_faults(current: Inventory) -> Findings:
     # A plugin that the newest known release has left behind does not link against a later one.
     nearest_known = min(at.tensorflow, matrix.newest_first()[0].tensorflow)
     can_be_bridged = current.bridge and current.bridge.plugin_version == plugin.version
-    if can_be_bridged and drift.is_guarded(current.env, matrix):
+    if can_be_bridged and guard.is_current(current.env.site_packages, matrix):
         pass  # the guard loads it
     elif audits.link(platform, nearest_known, plugin.version) is False:
         yield _finding(current, "plugin-mismatch", pair)
@@ -215,12 +215,12 @@ def _bounds(current: Inventory) -> Findings:
     if at is None:
         return
     reported = set(current.matrix.distributions)
-    for cap in applying(current.matrix.caps, at):
-        if current.breaks(cap.require):
+    for cap in needs.unmet_caps(current.matrix, at, current.versions):
+        if cap.name in current.installed:
             reported.add(cap.name)
-            detail = f"{describe_unmet(cap.require, current.versions)}: {cap.why}"
+            detail = f"{needs.describe(cap.require, current.versions)}: {cap.why}"
             yield _finding(current, cap.fault, detail, severity="error", fix=_fix_for(current, cap.require))
-        elif cap.install and cap.name not in current.installed:
+        else:
             cause = f"{cap.name} is missing: {cap.why}."
             yield _finding(current, cap.fault, cause=cause, severity="warning", fix=_REPAIR)
 
@@ -234,7 +234,7 @@ def _bounds(current: Inventory) -> Findings:
             continue
         id = f"{name}-mismatch" if f"{name}-mismatch" in catalogue() else "dependency-conflict"
         severity: Severity = "error" if name in current.matrix.held else "warning"
-        detail = f"TensorFlow {at.tensorflow}: {describe_unmet(need, current.versions)}"
+        detail = f"TensorFlow {at.tensorflow}: {needs.describe(need, current.versions)}"
         yield _finding(current, id, detail, severity=severity, fix=_fix_for(current, need))
 
 
@@ -242,8 +242,9 @@ def _addons(current: Inventory) -> Findings:
     at = current.situation
     if at is None:
         return
-    as_it_is = Goal(matrix=current.matrix, at=at, stack={}, current=current)
-    for name, why in as_it_is.incompatible_packages().items():
+    for name, why in needs.incompatible_packages(
+        current.matrix, at, current.installed, current.versions
+    ).items():
         detail = f"{name} {current.versions[name]} on TensorFlow {at.tensorflow}: {why}"
         yield _finding(current, "companion-mismatch", detail, fix=_REPAIR)
 
@@ -252,7 +253,7 @@ def _hidden_files(current: Inventory) -> Findings:
     env = current.env
     files = sorted(env.site_packages.glob("*.pth"))
     hidden = [file.name for file in files if getattr(file.lstat(), "st_flags", 0) & stat.UF_HIDDEN]
-    if drift.is_guarded(env, current.matrix):
+    if guard.is_current(env.site_packages, current.matrix):
         hidden = [name for name in hidden if name not in _REPLACED_BY_GUARD]
     if hidden:
         # From Python 3.12, TensorFlow gets distutils through this file.
@@ -262,7 +263,7 @@ def _hidden_files(current: Inventory) -> Findings:
 
 
 def _location(current: Inventory) -> Findings:
-    if old_folder := location.moved_from(current.env):
+    if old_folder := current.env.moved_from():
         yield _finding(current, "moved", f"it was made in {shlex.quote(str(old_folder))}")
 
 

@@ -9,11 +9,11 @@ from tfmetal_setup.errors import CheckError, NoStackError, SetupError, UsageErro
 from tfmetal_setup.faults import Finding
 from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.change import Change
-from tfmetal_setup.install.goal import INSTALLERS, Goal
+from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.matrix import bounds, minor
-from tfmetal_setup.planning.choice import Choice, Request, choose, keras_of, situation
-from tfmetal_setup.planning.planner import Planner
-from tfmetal_setup.planning.requirements import Wanted
+from tfmetal_setup.planning.choice import choose, exactly
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.request import Request
 
 # Findings that no change of packages would cure.
 _NOT_OF_PACKAGES = {
@@ -88,8 +88,9 @@ def _goal(backend: Backend, due: list[Finding], may_bridge: bool) -> Goal:
     current, made = backend.current, backend.receipt
     assert current
     if made:
-        planner = Planner(current.machine, current.matrix, made.request, Wanted())
-        plan = planner.exactly(made.stack, made.device, current.env.version)
+        plan = exactly(
+            current.machine, made.request, current.matrix, made.stack, made.device, current.env.version
+        )
         if made.matrix and plan.packages != made.packages:
             message = f"This environment was made from {made.matrix}, with another lock."
             raise UsageError("bad-matrix", message, "Run `tfmetal-setup upgrade` on it with that --matrix.")
@@ -132,7 +133,7 @@ def working_pair(current: Inventory, *, may_bridge: bool = True) -> Goal:
     if at is None:
         return _pair_of(current, _choose(current, Request()))
 
-    same_keras = Request(keras=keras_of(current.matrix, at.tensorflow))
+    same_keras = Request(keras=current.matrix.keras_of(at.tensorflow))
     same_release = _try_to_choose(current, Request(minor(at.tensorflow)))
     if not current.tensorflows:  # only a shim, so there is no code to keep
         return _pair_of(current, same_release or _choose(current, same_keras))
@@ -143,9 +144,8 @@ def working_pair(current: Inventory, *, may_bridge: bool = True) -> Goal:
     if at.gpu and not is_mismatched:
         return replace(as_it_is, stack=tensorflow | ({plugin.name: str(plugin.version)} if plugin else {}))
 
-    def has_gpu(choice: Choice) -> bool:
-        is_bridged = choice.stack.builds[current.machine.platform].bridge is not None
-        return choice.device == "gpu" and (may_bridge or not is_bridged)
+    def has_gpu(plan: Plan) -> bool:
+        return plan.device == "gpu" and (may_bridge or not plan.bridge)
 
     if same_release and has_gpu(same_release):
         goal = _pair_of(current, same_release)
@@ -161,39 +161,27 @@ def working_pair(current: Inventory, *, may_bridge: bool = True) -> Goal:
     return replace(as_it_is, at=replace(at, gpu=False, plugin=None), notes=(note,))
 
 
-def _choose(current: Inventory, request: Request) -> Choice:
+def _choose(current: Inventory, request: Request) -> Plan:
     return choose(current.machine, replace(request, python=current.env.version), current.matrix)
 
 
-def _try_to_choose(current: Inventory, request: Request) -> Choice | None:
+def _try_to_choose(current: Inventory, request: Request) -> Plan | None:
     try:
         return _choose(current, request)
     except NoStackError:
         return None
 
 
-def _pair_of(current: Inventory, choice: Choice) -> Goal:
-    at = situation(current.machine, choice.stack, current.env.version, choice.device)
-    build = choice.stack.builds[current.machine.platform]
-    stack = {build.distribution: str(at.tensorflow)}
-    if at.plugin and build.plugin:
-        stack[build.plugin_name] = str(at.plugin)
-    return Goal(matrix=current.matrix, at=at, stack=stack, current=current)
+def _pair_of(current: Inventory, plan: Plan) -> Goal:
+    stack = {name: version for name, version in plan.packages.items() if name in bounds.core(plan.matrix)}
+    return Goal(matrix=current.matrix, at=plan.situation, stack=stack, current=current)
 
 
 def create_command(current: Inventory) -> str:
     """The `create` command that carries over the packages that no other package brought in."""
-    matrix, env = current.matrix, current.env
-    implied = {*bounds.core(matrix), *matrix.foreign_plugins, *matrix.held, *INSTALLERS, "tfmetal-setup"}
-
-    words = ["tfmetal-setup", "create", f"{env.root}-new" if env.kind == "venv" else "myenv"]
-    if current.situation and keras_of(matrix, current.situation.tensorflow) == 2:
+    words = [f"{current.env.root}-new" if current.env.kind == "venv" else "myenv"]
+    if current.situation and current.matrix.keras_of(current.situation.tensorflow) == 2:
         words += ["--keras", "2"]
-    for name in sorted(current.roots(current.installed) - implied):
-        if name in current.local:
-            words += ["--with", current.installed[name].requirement_line()]
-        elif name not in current.origins and not name.startswith(
-            "conda"
-        ):  # a private name stays off the index
-            words += ["--with", name]
-    return shlex.join(words)
+    for line in current.users_lines().values():
+        words += ["--with", line]
+    return f"tfmetal-setup create {shlex.join(words)}"

@@ -151,8 +151,8 @@ def _write(
 def _choose_for_project(chosen: Settings, machine: Machine, file: Path) -> Export:
     owner = project.Project(file.parent, "uv")
     backend = UvProject(file.parent / ".venv", machine, load(chosen.matrix), chosen, None, owner)
-    plan = backend.planner.first()
-    team = Team.of(plan.matrix, *backend.stack_for(plan, backend.planner.request))
+    plan = backend.plan()
+    team = Team.of(plan.matrix, *backend.stack_for(plan, backend.request))
     return _edit_project(plan, team, [], file, overrule=bool(chosen.tensorflow))
 
 

@@ -1,4 +1,4 @@
-"""What every backend does: turn a goal into a change, and install its stack and its guard."""
+"""What every backend does: turn a goal into a change, and install that."""
 
 import abc
 import functools
@@ -14,8 +14,10 @@ from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.project import Project
 from tfmetal_setup.machine import Machine
 from tfmetal_setup.matrix import Matrix
-from tfmetal_setup.planning.choice import Request
-from tfmetal_setup.planning.planner import Plan, Planner
+from tfmetal_setup.planning import request as requests
+from tfmetal_setup.planning.choice import choose
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.request import Request
 from tfmetal_setup.settings import Settings
 
 
@@ -35,8 +37,12 @@ class Backend(abc.ABC):
         return receipt.read(self.root)
 
     @functools.cached_property
-    def planner(self) -> Planner:
-        return Planner.of(self.chosen, self.machine, self.matrix)
+    def request(self) -> Request:
+        return requests.read(self.chosen, self.machine, self.matrix)
+
+    def plan(self, request: Request | None = None) -> Plan:
+        """The best one for a request, by default the command's, as far as the matrix can tell."""
+        return choose(self.machine, request or self.request, self.matrix)
 
     @abc.abstractmethod
     def as_installed(self) -> Goal:
@@ -51,10 +57,8 @@ class Backend(abc.ABC):
         """Work out how to get there. This changes nothing. Raises ConflictError."""
 
     @abc.abstractmethod
-    def install_stack(self, change: Change, env: Environment) -> None: ...
-
-    @abc.abstractmethod
-    def install_guard(self, change: Change, env: Environment) -> None: ...
+    def install(self, change: Change, env: Environment) -> None:
+        """Install the stack, the packages and the guard."""
 
     @abc.abstractmethod
     def after_commit(self, change: Change) -> None:
@@ -79,16 +83,16 @@ class Backend(abc.ABC):
 
     def with_best_python(self, plan: Plan) -> Plan:
         """The environment's own, if the plan allows it."""
-        if self.current and self.current.env.version in plan.choice.pythons:
-            return self.planner.on(plan, self.current.env.version)
+        if self.current and self.current.env.version in plan.pythons:
+            return plan.on(self.current.env.version)
         return plan
 
     def goal_for(self, plan: Plan, request: Request, *, afresh: bool = False) -> Goal:
         """The plan's lock and packages in this folder, in a new environment if the old one will not do."""
         interpreter = None
-        if afresh or not self.current or not pythons.can_keep(self.current.env, self.planner, plan):
-            plan, interpreter = pythons.for_plan(self.planner, plan)
-        made = Receipt(self.root, request, plan.stack.id, plan.device, plan.packages, self.planner.source)
+        if afresh or not self.current or not pythons.can_keep(self.current.env, plan):
+            plan, interpreter = pythons.for_plan(plan)
+        made = Receipt(self.root, request, plan.stack.id, plan.device, plan.packages, self.matrix.source)
         if old := None if afresh else self.receipt:
             made = replace(
                 made, cures=old.cures, added=old.added, added_digest=old.added_digest, proof=old.proof

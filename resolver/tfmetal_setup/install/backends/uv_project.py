@@ -10,11 +10,12 @@ from typing import Any
 from packaging.version import Version
 
 from tfmetal_setup.environment import Environment, drift, guard, receipt
+from tfmetal_setup.environment.inventory import INSTALLERS
 from tfmetal_setup.environment.receipt import Receipt
 from tfmetal_setup.install import carrying, project, uv
 from tfmetal_setup.install.backends.base import Backend
 from tfmetal_setup.install.change import Change
-from tfmetal_setup.install.goal import INSTALLERS, Goal
+from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.guard import Wheel
 from tfmetal_setup.install.project import (
     draft,
@@ -34,8 +35,10 @@ from tfmetal_setup.install.team import Gpus, Team, gpus_for, stack_on
 from tfmetal_setup.install.transaction.project_files import read
 from tfmetal_setup.matrix import Stack, bounds, minor
 from tfmetal_setup.matrix.lock import Pin
-from tfmetal_setup.planning.choice import Request
-from tfmetal_setup.planning.planner import Plan, Planner
+from tfmetal_setup.planning import request as requests
+from tfmetal_setup.planning.choice import choose
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.request import Request
 from tfmetal_setup.planning.requirements import GUARD, Line, Requirements
 from tfmetal_setup.util.interpreter import probe
 from tfmetal_setup.util.logs import logger
@@ -55,7 +58,7 @@ class UvProject(Backend):
         return receipt.read_if_sound(self.root)
 
     @functools.cached_property
-    def planner(self) -> Planner:
+    def request(self) -> Request:
         """For the stack that the project has, or else for the best one that its own lines allow."""
         chosen, own = self.chosen, old_form.own_lines(self._listing, self.matrix)
         context = Requirements(pythons=own.pythons)
@@ -77,19 +80,19 @@ class UvProject(Backend):
         file = self.folder / editing.FILE
         others = tuple(each for each in chosen.requirements if each.resolve() != file.resolve())
         chosen = replace(chosen, requirements=others, extras=chosen.extras if others else ())
-        planner = Planner.of(chosen, self.machine, self.matrix, context)
+        request = requests.read(chosen, self.machine, self.matrix, context)
         if chosen.device != self.chosen.device:
             why = f"the stack in {file} has no plugin (upgrade --device gpu gives it one)"
-            planner = replace(planner, request=replace(planner.request, because={"device": why}))
-        return planner
+            request = replace(request, because={"device": why})
+        return request
 
     def as_installed(self) -> Goal:
-        planner, at = self.planner, self.current.situation if self.current else None
+        request, at = self.request, self.current.situation if self.current else None
         stack = self.matrix.stack(minor(at.tensorflow)) if at and not self._written else None
         build = stack.builds.get(self.machine.platform) if stack else None
         if at and stack and build and (build.plugin_version or not at.gpu):
-            planner = replace(planner, request=replace(planner.request, tensorflow=stack.id))
-        return self.goal_for(self.with_best_python(planner.first()), planner.request)
+            request = replace(request, tensorflow=stack.id)
+        return self.goal_for(self.with_best_python(self.plan(request)), request)
 
     def first_fitting(self, *, afresh: bool) -> Change:
         """uv is the judge of what fits, since only it knows all of a project's settings."""
@@ -98,14 +101,14 @@ class UvProject(Backend):
 
         def conflict(plan: Plan) -> str:
             if plan.stack.id not in conflicts:  # a lock covers every Python, so one try is enough
-                goal = self.goal_for(self.with_best_python(plan), self.planner.request, afresh=afresh)
+                goal = self.goal_for(self.with_best_python(plan), self.request, afresh=afresh)
                 try:
                     changes.append(self.diff(goal))
                 except ConflictError as error:
                     conflicts[plan.stack.id] = error.message
             return conflicts.get(plan.stack.id, "")
 
-        self.planner.first(conflict)
+        choose(self.machine, self.request, self.matrix, conflict)
         return changes[0]
 
     def listed(self) -> set[str]:
@@ -120,7 +123,7 @@ class UvProject(Backend):
     def other_stack(self, plan: Plan) -> str:
         if self.current and self.receipt and self.chosen.python and self.current.env.version != plan.python:
             return f"Python {self.current.env.version}"
-        if self._written is None or self._written == self.stack_for(plan, self.planner.request):
+        if self._written is None or self._written == self.stack_for(plan, self.request):
             return ""
         stack, gpus = self._written
         return f"TensorFlow {stack.id} {'without' if gpus == 'none' else 'with'} the plugin"
@@ -128,9 +131,9 @@ class UvProject(Backend):
     def with_best_python(self, plan: Plan) -> Plan:
         """The environment's own if the plan allows it, or else that of .python-version."""
         pinned = listing.pinned_python(self.folder)
-        has_own = self.current and self.current.env.version in plan.choice.pythons
-        if pinned and Version(minor(pinned)) in plan.choice.pythons and not has_own:
-            return self.planner.on(plan, pinned)
+        has_own = self.current and self.current.env.version in plan.pythons
+        if pinned and Version(minor(pinned)) in plan.pythons and not has_own:
+            return plan.on(pinned)
         return super().with_best_python(plan)
 
     def diff(self, goal: Goal) -> Change:
@@ -147,16 +150,14 @@ class UvProject(Backend):
         except ConflictError:  # the project's packages may rule out the older release that Intel Macs get
             return self._diff(goal, without_older)
 
-    def install_stack(self, change: Change, env: Environment) -> None:
+    def install(self, change: Change, env: Environment) -> None:
         """Packages that were installed by hand stay, as they do under `uv run`."""
         logger.info("Syncing the project")
         options = ["--frozen", "--inexact", *self._installed_extras]
         done = uv.in_project(self.folder, env.python, "sync", *options, UV_PROJECT_ENVIRONMENT=str(env.root))
         if done.returncode:
             raise uv.failure(done.stderr)
-
-    def install_guard(self, change: Change, env: Environment) -> None:
-        """It is one of the project's dependencies."""
+        change.resolved.install(env.python, self.machine)
 
     def after_commit(self, change: Change) -> None:
         if change.edit:
@@ -209,8 +210,8 @@ class UvProject(Backend):
     def _diff(self, goal: Goal, team: Team) -> Change:
         assert goal.plan
         if not self.chosen.tensorflow:
-            packages.require_same_tensorflow(self._listing, self.planner.wanted, goal.plan)
-        added = packages.to_add(self._listing, self.planner.wanted, goal.plan)
+            packages.require_same_tensorflow(self._listing, self.request.packages, goal.plan)
+        added = packages.to_add(self._listing, self.request.packages, goal.plan)
         constraints = [line.text for line in goal.plan.wanted.constraints]
         # By its real path, which outlives the environment if uv finds that unfit.
         python = probe(goal.interpreter or self.root / "bin" / "python")

@@ -4,7 +4,7 @@ import contextlib
 import shlex
 from dataclasses import replace
 
-from tfmetal_setup.environment import Environment, conda, drift, find, guard
+from tfmetal_setup.environment import Environment, conda, find, guard, needs
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import CheckError, NoStackError, UsageError
 from tfmetal_setup.install import carrying, resolution, uv
@@ -12,11 +12,14 @@ from tfmetal_setup.install import guard as guard_installer
 from tfmetal_setup.install.backends.base import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.install.resolution import ConflictError
-from tfmetal_setup.matrix import applying, bounds
-from tfmetal_setup.planning import planner as planning
-from tfmetal_setup.planning.planner import Plan, Planner
-from tfmetal_setup.planning.remainder import on_top_of
+from tfmetal_setup.install.resolution import ConflictError, Resolution
+from tfmetal_setup.machine import Machine
+from tfmetal_setup.matrix import Matrix, bounds
+from tfmetal_setup.planning import request as requests
+from tfmetal_setup.planning.choice import choose
+from tfmetal_setup.planning.fit import on_top_of
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.request import Request
 from tfmetal_setup.util.logs import logger
 
 
@@ -30,17 +33,17 @@ class Venv(Backend):
             raise UsageError("bad-target", f"{self.root} does not hold exactly one TensorFlow.", hint)
         shims = {each.name for each in current.named_tensorflows} - {current.tensorflows[0].name}
         # Holding a package at a version that a cap forbids would make every addition a conflict.
-        over_cap = {cap.name for cap in applying(self.matrix.caps, at) if current.breaks(cap.require)}
+        over_cap = {cap.name for cap in needs.unmet_caps(self.matrix, at, current.versions)}
         names = made.packages if made else bounds.held(self.matrix, at, current.versions)
         stack = {name: current.versions[name] for name in set(names) - shims - over_cap}
 
-        wanted = on_top_of(planning.read_packages(self.chosen), self.matrix, at, stack)
+        wanted = on_top_of(requests.read_packages(self.chosen), self.matrix, at, stack)
         made = made and replace(made.remembering(wanted), added_digest=made.added_digest)
         return Goal(matrix=self.matrix, at=at, stack=stack, packages=wanted, current=current, receipt=made)
 
     def first_fitting(self, *, afresh: bool) -> Change:
-        plan, resolved = first_that_resolves(self.planner)
-        goal = self.goal_for(plan, self.planner.request, afresh=True)
+        plan, resolved = first_that_resolves(self.machine, self.request, self.matrix)
+        goal = self.goal_for(plan, self.request, afresh=True)
         if goal.at.python != plan.python:  # that Python could not be had
             return self.diff(goal)
         return _with_guard(Change(goal=goal, resolved=resolved))
@@ -52,39 +55,47 @@ class Venv(Backend):
         try:
             return self.diff(goal)
         except ConflictError as error:
-            message = (
-                f"Nothing was changed: this does not fit TensorFlow {goal.at.tensorflow}.\n{error.message}"
-            )
+            message = f"Nothing was changed: this does not fit TensorFlow {goal.at.tensorflow}."
+            assert goal.current
             # A new environment would not know that such a name is private.
-            private = {*goal.current.origins, *goal.current.local} if goal.current else set()
-            is_private = any(line.name in private for line in goal.packages.lines)
-            hint = error.hint if is_private else self._stack_that_fits()
-            raise ConflictError("conflict", message, hint) from None
+            is_private = any(line.name in goal.current.private for line in goal.packages.lines)
+            hint = error.hint if is_private else self._stack_that_fits(goal.current, goal)
+            raise ConflictError("conflict", f"{message}\n{error.message}", hint) from None
 
-    def _stack_that_fits(self) -> str:
-        """The `create` command for a stack on which the packages resolve."""
+    def _stack_that_fits(self, current: Inventory, goal: Goal) -> str:
+        """The `create` command for a stack that the packages fit, with the installed ones if it can."""
         logger.info("Looking for a stack that fits")
-        chosen = replace(self.chosen, tensorflow=None, keras=None, python=None, device=None)
-        try:
-            plan, _ = first_that_resolves(Planner.of(chosen, self.machine, self.matrix))
-        except NoStackError:
-            return "No stack fits these packages. Loosen their versions, or keep them apart from TensorFlow."
-        command = ["tfmetal-setup", "create", f"{self.root}-{plan.stack.id}"]
-        command += ["--tensorflow", plan.stack.id, "--python", str(plan.python)]
-        options = {
-            "with": chosen.packages,
-            "requirements": chosen.requirements,
-            "extra": chosen.extras,
-            "without": chosen.without,
-        }
-        command += [f"--{option}={value}" for option, values in options.items() for value in values]
-        return f"For a new environment with only these, on the {plan.device.upper()}: {shlex.join(command)}"
+        asked = {line.name for line in goal.packages.lines}
+        installed = [
+            line for name, line in current.users_lines().items() if name not in {*asked, *goal.stack}
+        ]
+        for others in dict.fromkeys([tuple(installed), ()]):
+            packages = (*self.chosen.packages, *others)
+            chosen = replace(
+                self.chosen, tensorflow=None, keras=None, python=None, device=None, packages=packages
+            )
+            with contextlib.suppress(NoStackError, UsageError):
+                request = requests.read(chosen, self.machine, self.matrix)
+                plan, _ = first_that_resolves(self.machine, request, self.matrix)
+                options = {"with": packages, "requirements": chosen.requirements}
+                options |= {"extra": chosen.extras, "without": chosen.without}
+                words = [
+                    f"{self.root}-{plan.stack.id}",
+                    "--tensorflow",
+                    plan.stack.id,
+                    "--python",
+                    str(plan.python),
+                ]
+                words += [f"--{option}={value}" for option, values in options.items() for value in values]
+                which = "your packages too" if others else "only these"
+                command = f"tfmetal-setup create {shlex.join(words)}"
+                return f"For a new environment with {which}, on the {plan.device.upper()}: {command}"
+        return "No stack fits these packages. Loosen their versions, or keep them apart from TensorFlow."
 
-    def install_stack(self, change: Change, env: Environment) -> None:
+    def install(self, change: Change, env: Environment) -> None:
         if change.goal.pins:
             uv.install(env.python, change.goal.pins, self.machine)
-
-    def install_guard(self, change: Change, env: Environment) -> None:
+        change.resolved.install(env.python, self.machine)
         if change.guard_step == "install":
             guard_installer.install(env, self.matrix, change.goal.bridge)
 
@@ -133,52 +144,40 @@ def _with_guard(change: Change) -> Change:
         is_left_over = current and guard.paths(current.env.site_packages) and not change.keeps_pair
         return replace(change, guard_step="remove") if is_left_over else change
     is_due = goal.is_rebuild or change.moves_tensorflow or not change.keeps_pair
-    if is_due or not (current and drift.is_guarded(current.env, goal.matrix)):
+    if is_due or not (current and guard.is_current(current.env.site_packages, goal.matrix)):
         return replace(change, guard_step="install")
     return change
 
 
-def first_that_resolves(planner: Planner) -> tuple[Plan, resolution.Resolution]:
+def first_that_resolves(machine: Machine, request: Request, matrix: Matrix) -> tuple[Plan, Resolution]:
     """The best plan on which the wanted packages resolve, with their resolution."""
-    found: list[tuple[Plan, resolution.Resolution]] = []
+    found: list[tuple[Plan, Resolution]] = []
 
     def conflict(plan: Plan) -> str:
-        if not plan.wanted.lines:
-            found.append((plan, resolution.Resolution()))
-            return ""
-        logger.info("Resolving the packages for TensorFlow %s on Python %s", plan.stack.id, plan.python)
-        if other := _on_a_python_with_wheels(planner, plan):
-            with contextlib.suppress(ConflictError):
-                found.append((other, resolution.resolve(Goal.of(other))))
+        for candidate in _pythons_to_try(plan):
+            try:
+                found.append((candidate, resolution.resolve(Goal.of(candidate))))
                 return ""
-        try:
-            found.append((plan, resolution.resolve(Goal.of(plan))))
-        except ConflictError as error:
-            return error.message
-        return ""
+            except ConflictError as error:
+                why = error.message
+        return why
 
-    planner.first(conflict)
+    choose(machine, request, matrix, conflict)
     return found[0]
 
 
-def _on_a_python_with_wheels(planner: Planner, plan: Plan) -> Plan | None:
-    """The same plan on another of its Pythons, if that has wheels for more of the pinned packages.
+def _pythons_to_try(plan: Plan) -> list[Plan]:
+    """The plan, after the same on another of its Pythons if that has wheels for more of the pinned packages.
 
     A freeze does not say which Python it was made on, and an old release seldom compiles on a newer one.
     """
-    if len(plan.choice.pythons) == 1:
-        return None
-    fewest = resolution.count_without_wheels(Goal.of(plan))
-    best = None
-    for python in plan.choice.pythons[1:]:
-        if fewest == 0:
+    to_build = {}
+    for python in plan.pythons if len(plan.pythons) > 1 and plan.wanted.lines else ():
+        to_build[python] = resolution.count_without_wheels(Goal.of(plan.on(python)))
+        if to_build[python] == 0:
             break
-        other = planner.on(plan, python)
-        count = resolution.count_without_wheels(Goal.of(other))
-        if count < fewest:
-            fewest, best = count, other
-    if best is None:
-        return None
-    others = [python for python in plan.choice.pythons if python != best.python]
-    note = f"It takes Python {best.python}, because some pinned packages have no wheel for {plan.python}."
-    return plan.on(best.python, *others).with_note(note)
+    best = min(to_build, key=lambda python: to_build[python], default=plan.python)
+    if best == plan.python:
+        return [plan]
+    note = f"It takes Python {best}, because some pinned packages have no wheel for {plan.python}."
+    return [plan.on(*dict.fromkeys([best, *plan.pythons])).with_note(note), plan]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from packaging.requirements import Requirement
 
-from tfmetal_setup.environment.inventory import forbids
+from tfmetal_setup.environment.needs import forbids
 from tfmetal_setup.errors import SetupError, UsageError
 from tfmetal_setup.install import uv
 from tfmetal_setup.install.project import editing, pyproject

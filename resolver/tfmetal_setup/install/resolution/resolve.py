@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from tfmetal_setup.environment.inventory import forbids
+from tfmetal_setup.environment import needs
 from tfmetal_setup.errors import InstallError
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.resolution import sources
@@ -22,11 +22,15 @@ from tfmetal_setup.planning import requirements
 from tfmetal_setup.planning.fit import cautions, objection
 from tfmetal_setup.planning.requirements import Line
 from tfmetal_setup.util import addresses, wheels
+from tfmetal_setup.util.logs import logger
 
 
 def resolve(goal: Goal) -> Resolution:
     """What to install after the goal's pins. Changes nothing. Raises ConflictError."""
     wanted = goal.packages
+    if goal.stack.items() <= goal.base.items() and not (wanted.lines or goal.check_needs):
+        return Resolution()
+    logger.info("Resolving the packages for TensorFlow %s on Python %s", goal.at.tensorflow, goal.at.python)
     if why := objection(goal.matrix, goal.situation, goal.stack, wanted):
         raise ConflictError("conflict", f"{why[0].upper()}{why[1:]}.", "Loosen the packages' versions.")
     markers = goal.at.machine.markers(goal.at.python)
@@ -66,8 +70,9 @@ def unavailable(goal: Goal, names: Collection[str]) -> dict[str, str]:
         return {}
     by_origin: dict[str | None, dict[str, str]] = defaultdict(dict)
     for name in names:
-        if gone := name in current.local and current.installed[name].lost_origin():
-            found[name] = f"it came from {gone}, which is gone"
+        path = current.installed[name].origin_path()
+        if name in current.local and path and not path.exists():
+            found[name] = f"it came from {path}, which is gone"
         elif name not in current.local:
             by_origin[_origin(goal, name)][name] = current.versions[name]
 
@@ -151,7 +156,7 @@ def _pose(
     # An empty wheel answers for each package that must not be sought, so that bounds on it still count.
     # Add-ons name TensorFlow by any of its distributions, and no second one may be installed.
     stand_ins = {name: str(at.tensorflow) for name in matrix.distributions if name not in core}
-    private = {*goal.current.local, *goal.current.origins} - asked - core.keys() if goal.current else set()
+    private = goal.current.private - asked - core.keys() if goal.current else set()
     stand_ins |= {name: goal.base[name] for name in (private | goal.frozen) & goal.base.keys()}
     for name, version in stand_ins.items():
         file_name, content = wheels.build(name, version, {})
@@ -183,44 +188,42 @@ def _locked_names(goal: Goal) -> set[str]:
 def _solve_around_installed(goal: Goal, solver: Solver, lines: list[str], limits: list[str]) -> Resolution:
     """uv knows only what it is asked for, so add the needs of the packages that a solution would break."""
     found = _prefer_wheels(goal, solver, lines, limits)
-    needs: list[tuple[str, str]] = []
-    while more := [need for need in _endangered(goal, found) if need not in needs]:
-        needs += more
-        found = _solve_with(goal, solver, lines, limits, needs)
+    broken: list[tuple[str, str]] = []
+    while more := [need for need in _endangered(goal, found) if need not in broken]:
+        broken += more
+        found = _solve_with(goal, solver, lines, limits, broken)
     return found
 
 
 def _endangered(goal: Goal, found: Resolution) -> Iterator[tuple[str, str]]:
     """Each installed package with a need that may break. One that is already unmet is not ours to mend."""
-    markers = goal.at.machine.markers(goal.at.python)
     arriving = found.lines()
-    for dependent, distribution in goal.kept.items() if arriving else ():
-        for need in distribution.needs(markers) if dependent not in arriving else ():
-            name = canonicalize_name(need.name)
-            # A solution does not tell the version of a package from a path, so uv has to check that.
-            is_unknown = name in found.direct and bool(need.specifier)
-            if (is_unknown or forbids(need, found.versions)) and not forbids(need, goal.base):
-                yield dependent, f"{name}{need.specifier}"
+    staying = {name: package for name, package in goal.kept.items() if arriving and name not in arriving}
+    for dependent, need in needs.of(staying, goal.at):
+        name = canonicalize_name(need.name)
+        # A solution does not tell the version of a package from a path, so uv has to check that.
+        is_unknown = name in found.direct and bool(need.specifier)
+        if (is_unknown or needs.forbids(need, found.versions)) and not needs.forbids(need, goal.base):
+            yield dependent, f"{name}{need.specifier}"
 
 
 def _solve_with(
-    goal: Goal, solver: Solver, lines: list[str], limits: list[str], needs: list[tuple[str, str]]
+    goal: Goal, solver: Solver, lines: list[str], limits: list[str], broken: list[tuple[str, str]]
 ) -> Resolution:
     """Leave the dependents where they are if that can be done, and otherwise let them move too."""
     try:
-        return _prefer_wheels(goal, solver, lines, [*limits, *(bound for _, bound in needs)])
+        return _prefer_wheels(goal, solver, lines, [*limits, *(bound for _, bound in broken)])
     except ConflictError as error:
         conflict = error
 
     assert goal.current
-    public = {name for name, _ in needs} - {*goal.current.local, *goal.current.origins, *goal.frozen}
-    movable = public - unavailable(goal, public).keys()
-    if movable:
-        remaining = [bound for dependent, bound in needs if dependent not in movable]
+    public = {name for name, _ in broken} - goal.current.private - goal.frozen
+    if movable := public - unavailable(goal, public).keys():
+        remaining = [bound for dependent, bound in broken if dependent not in movable]
         with contextlib.suppress(ConflictError):
             return _prefer_wheels(goal, solver, [*lines, *sorted(movable)], [*limits, *remaining])
 
-    reasons = [f"{name} {goal.base[name]} is installed, and needs {bound}." for name, bound in needs]
+    reasons = [f"{name} {goal.base[name]} is installed, and needs {bound}." for name, bound in broken]
     raise ConflictError("conflict", "\n".join([*reasons, conflict.message]), conflict.hint)
 
 

@@ -44,12 +44,14 @@ def _rescue_users_files(journal: Journal, aside: Path) -> None:
         # A package that was installed by hand during the change is set aside whole.
         known = [each for each in ownership.packages(tree) if tree == journal.old or journal.installed(each)]
         recorded = ownership.digests(tree, known) | ownership.written(tree) if changed else {}
+        of_guard = [path for site in ownership.sites(tree) for path in guard.paths(tree / site)]
         for path in changed:
             if ownership.is_replaceable(tree, path, recorded):
                 continue
             if ownership.is_activation_script(path) and _is_spare_script(journal, tree, path):
                 continue
-            place = _free_place(root, tree, path) if is_rebuilt and path not in recorded else None
+            is_loose = path not in recorded and not any(map((tree / path).is_relative_to, of_guard))
+            place = _free_place(root, path) if is_rebuilt and is_loose else None
             trees.move(tree / path, place or aside / path)
 
     expected = (journal.old, journal.new, journal.project_copies, journal.file(journal.step))
@@ -66,10 +68,10 @@ def _is_spare_script(journal: Journal, tree: Path, path: str) -> bool:
     return bool(script) and files.read(journal.root / path).startswith(script)  # we only added lines
 
 
-def _free_place(root: Path, tree: Path, path: str) -> Path | None:
+def _free_place(root: Path, path: str) -> Path | None:
     """Where a file of the old environment goes in the new one. None if it does not belong there."""
-    site, in_site, inside = path.partition("/site-packages/")
-    if ownership.is_activation_script(path) or guard.owns(inside, tree / site / "site-packages"):
+    _, in_site, inside = path.partition("/site-packages/")
+    if ownership.is_activation_script(path):
         return None
     if in_site and (sites := ownership.sites(root)):  # the environment may have another Python now
         path = f"{sites[0]}/{inside}"
