@@ -1,10 +1,11 @@
 """Generate each stack's lock from the matrix: hashed, wheels only, one file for all platforms and Pythons."""
 
 import difflib
+import functools
 import tempfile
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +14,9 @@ import click
 from packaging.version import Version
 
 from audits.common import oldest_machine, script, stack_options
-from tfmetal_setup.install import uv
-from tfmetal_setup.machine import Machine, Platform
+from tfmetal_setup.errors import InstallError
+from tfmetal_setup.install import team, uv
+from tfmetal_setup.machine import WINDOWS, Machine, Platform
 from tfmetal_setup.matrix import Cap, Matrix, Situation, Stack, lock
 from tfmetal_setup.matrix.lock import Pin
 
@@ -26,10 +28,14 @@ ORDER: tuple[Platform, ...] = ("intel", "apple-silicon", "intel", "linux", "linu
 
 
 def compile_pins(
-    machine: Machine, python: Version, wanted: Iterable[str], caps: Iterable[str], preferred: dict[str, str]
+    machine: Machine | None,
+    python: Version,
+    wanted: Iterable[str],
+    caps: Iterable[str],
+    preferred: dict[str, str],
 ) -> dict[str, Pin]:
-    """Resolve for one machine. The hashes are those of the wheels that this machine could install."""
-    platform, variables = uv.target(machine)
+    """Resolve for one machine, or for Windows. The hashes are those of the wheels that it could install."""
+    platform, variables = uv.target(machine) if machine else (["--python-platform", "windows"], {})
     options = ("--python-version", str(python), "--only-binary", ":all:", "--no-header", *platform)
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "in.txt")
@@ -41,7 +47,7 @@ def compile_pins(
         output.write_text("\n".join(_exact(preferred)))
         uv.run("pip", "compile", source, "-c", bounds, "-o", output, *options, **variables)
 
-        if machine.macos:  # a newer macOS may prefer another wheel of the same release
+        if machine and machine.macos:  # a newer macOS may prefer another wheel of the same release
             _, variables = uv.target(replace(machine, macos=Version("99")))
         text = uv.run("pip", "compile", output, "--no-deps", "--format", "pylock.toml", *options, **variables)
 
@@ -106,18 +112,46 @@ def generate(matrix: Matrix, stack: Stack, *, upgrade: bool) -> str:
     keeps_pins = not upgrade and lock.path(matrix, stack).exists()
     old = lock.read(matrix, stack) if keeps_pins else []
 
-    targets = defaultdict(set)
+    return _merge(_resolve_everywhere(matrix, stack, old).items(), stack.builds, stack.pythons)
+
+
+def generate_for_windows(matrix: Matrix, stack: Stack, *, upgrade: bool) -> str:
+    """The text of the lock for teammates on Windows, which follows the stack's lock for Linux."""
+    old = [] if upgrade else lock.read_for_windows(matrix, stack)
+    resolved = []
+    for python in stack.pythons if "linux" in stack.builds else ():
+        machine = oldest_machine(stack, "linux")
+        pins = lock.select(matrix, stack, machine, python, gpu=False)
+        windows = team.like_linux(matrix, team.Target("linux", stack.situation(machine, python, "cpu"), pins))
+        wanted = ["pip", *team.Team(matrix, stack, "none", ()).core_and_caps(windows)]
+        preferred = versions(lock.where(old, windows.markers)) | windows.packages
+        try:
+            resolved.append(((WINDOWS, python), compile_pins(None, python, wanted, [], preferred)))
+        except InstallError as error:
+            if "No solution found" not in error.message:
+                raise
+            click.echo(f"{stack.id} does not resolve for Windows on Python {python}", err=True)
+    return _merge(resolved, [WINDOWS], stack.pythons)
+
+
+def _merge(
+    resolved: Iterable[tuple[tuple[str, Version], Mapping[str, Pin]]],
+    platforms: Collection[str],
+    pythons: Collection[Version],
+) -> str:
+    targets = defaultdict(list)
     hashes: defaultdict[tuple[str, Version], set[str]] = defaultdict(set)
-    for target, pins in _resolve_everywhere(matrix, stack, old).items():
+    for target, pins in resolved:
         for pin in pins.values():
             release = (pin.name, Version(pin.version))
-            targets[release].add(target)
+            targets[release].append(target)
             hashes[release].update(pin.hashes)
 
     merged = []
     for release in sorted(targets):
         name, version = release
-        marker = lock.marker(stack, targets[release])
+        in_order = sorted(targets[release], key=lambda target: list(platforms).index(target[0]))
+        marker = lock.marker(in_order, platforms, pythons)
         merged.append(Pin(name, str(version), tuple(sorted(hashes[release])), marker))
     return HEADER + lock.text(merged)
 
@@ -146,14 +180,15 @@ def show_changes(name: str, lines: list[str]) -> None:
 @click.option("--dry-run", is_flag=True, help="Show the changes and write nothing.")
 def main(matrix: Matrix, file: Path, stacks: list[Stack], upgrade: bool, dry_run: bool) -> None:
     """Generate the locks of STACKS, or of all stacks."""
-    with ThreadPoolExecutor(4) as pool:
-        texts = pool.map(lambda stack: generate(matrix, stack, upgrade=upgrade), stacks)
-        for stack, text in zip(stacks, texts, strict=True):
-            path = lock.path(matrix, stack)
-            show_changes(path.name, changes(path, text) or ["the same pins"])
-            if not dry_run:
-                path.parent.mkdir(exist_ok=True)
-                path.write_text(text)
+    for path_of, text_of in ((lock.path, generate), (lock.path_for_windows, generate_for_windows)):
+        with ThreadPoolExecutor(4) as pool:
+            texts = pool.map(functools.partial(text_of, matrix, upgrade=upgrade), stacks)
+            for stack, text in zip(stacks, texts, strict=True):
+                path = path_of(matrix, stack)
+                show_changes(path.name, changes(path, text) or ["the same pins"])
+                if not dry_run:
+                    path.parent.mkdir(exist_ok=True)
+                    path.write_text(text)
 
 
 if __name__ == "__main__":

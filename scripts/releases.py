@@ -47,6 +47,9 @@ def _attempt(proposal: Proposal, draft: Draft, folder: Path, kinds: Collection[K
     stacks = [stack for stack in matrix.stacks if stack.id in ids]
     for stack in stacks:
         lock.path(matrix, stack).write_text(locks.generate(matrix, stack, upgrade=True))
+        lock.path_for_windows(matrix, stack).write_text(
+            locks.generate_for_windows(matrix, stack, upgrade=True)
+        )
     with contextlib.closing(audit.Run(matrix, file, kinds).audit(stacks)) as failures:
         first_failure = next(failures, None)
     if first_failure:

@@ -22,6 +22,7 @@ PLATFORMS: dict[Platform, tuple[str, str]] = {
     "linux": ("linux", "x86_64"),
     "linux-arm": ("linux", "aarch64"),
 }
+WINDOWS = "windows"  # a teammate's platform; the tool does not run there
 
 _SYSCTL = (
     "/usr/sbin/sysctl",

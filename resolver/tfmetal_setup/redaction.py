@@ -17,14 +17,16 @@ _WEB_ADDRESS = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 
-# Sites whose pages our own messages and TensorFlow's link to. They never take a secret in a path.
-_PUBLIC_SITE = re.compile(r"(.+\.)?(github\.com|apple\.com|tensorflow\.org|keras\.io|python\.org|astral\.sh)")
-_WORD_OR_VERSION = re.compile(r"[a-z+]{0,10}[.,:;]?|[a-z]{0,3}[\d.]{1,8}")
-_FILE_NAME = re.compile(r".+\.(whl|gz|bz2|xz|tgz|zip|git|txt|toml|html|metadata)\b.*")
+# Sites that our own messages and TensorFlow's link to, or that publish wheels. None takes a token in a path.
+PUBLIC_SITE = re.compile(
+    r"(.+\.)?((github|apple|googleapis|nvidia)\.com|(tensorflow|python|pytorch)\.org|(keras|github)\.io"
+    r"|astral\.sh|huggingface\.co)"
+)
+FILE_NAME = re.compile(r".+\.(whl|gz|bz2|xz|tgz|zip|git|txt|toml|html|metadata)\b.*")
 
 
 def redact(text: str) -> str:
-    """Hide each address's user, password and query, and any part of its path that could be a token."""
+    """Hide each address's user, password and query, and the folders of its path."""
     if "://" not in text:
         return text
     text = _CUT_OFF_PASSWORD.sub(HIDDEN, hide_logins(text))
@@ -53,7 +55,7 @@ def brief(value: object) -> str:
 def _redact_address(address: re.Match[str]) -> str:
     scheme, host, path = address["scheme"], address["host"], address["path"]
     is_repository = "+" in scheme
-    is_public = _PUBLIC_SITE.fullmatch(host.rpartition("@")[2])
+    is_public = PUBLIC_SITE.fullmatch(host.rpartition("@")[2])
     if not is_repository and not is_public:
         path = _redact_path(path)
     query = f"?{HIDDEN}" if address["query"] else ""
@@ -61,12 +63,10 @@ def _redact_address(address: re.Match[str]) -> str:
 
 
 def _redact_path(path: str) -> str:
-    """Hosted indexes put the token in the path, at no fixed place, so only what is plainly safe stays."""
-    index = re.match(r"(?P<prefix>.*?)(?P<rest>/\+?simple\b.*)", path)
-    if index:
-        return f"/{HIDDEN}{index['rest']}" if index["prefix"] else path
-    parts = path.split("/")
-    shown = [part if _WORD_OR_VERSION.fullmatch(part) else HIDDEN for part in parts]
-    if _FILE_NAME.fullmatch(parts[-1]):
-        shown[-1] = parts[-1]
-    return "/".join(shown)
+    """Hosted indexes put the token in the path, at no fixed place, and it may look like any word."""
+    folder, _, last = path.rpartition("/")
+    if index := re.search(r"/\+?simple\b.*", path):
+        folder = path[: index.start()]
+    elif not FILE_NAME.fullmatch(last):
+        folder = path.rstrip("/.,:;")
+    return path.replace(folder, f"/{HIDDEN}", 1) if folder else path

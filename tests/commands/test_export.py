@@ -82,18 +82,34 @@ def test_every_machine_gets_a_tensorflow_or_a_line_that_says_why_not(cwd, stack)
         assert platform != "intel" or tensorflow == {"2.9": "==2.9.0"}.get(stack, "==2.16.2")
     assert stack != "2.22" or "needs.python" in applying(lines, "intel", "3.13")["tensorflow"]
     assert "needs.python" in applying(lines, "linux", "3.7")["tensorflow"]
-    assert "not.available.for.windows" in applying(lines, "linux", "3.10", sys_platform="win32")["tensorflow"]
+    windows = applying(lines, "linux", "3.10", sys_platform="win32")
+    assert {windows[name] for name in MATRIX.distributions if name in windows} == {
+        f"=={MATRIX.stack(stack).tensorflow}"
+    }
+    assert not {"tensorflow-metal", "tfmetal-guard"} & windows.keys()
 
 
 def test_an_installer_quotes_the_reason_and_the_tool_reads_past_it(cwd):
     export("r.txt", **MAC)
     command = [find_uv_bin(), "pip", "install", "--dry-run", "--no-index", "--no-deps", "--target", "t"]
-    command += ["--python", sys.executable, "--python-platform", "windows", "-r", "r.txt"]
+    command += ["--python", sys.executable, "--python-version", "3.13", "-r", "r.txt"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode
-    assert "is.not.available.for.windows" in done.stderr
+    assert "needs.python.3.9.to.3.12" in done.stderr
     again = plan(requirements=["r.txt"], **MAC)
     assert (again.stack.id, again.device, again.requested) == ("2.18", "gpu", [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stack", "tensorflow"), [("2.18", "tensorflow-cpu==2.18.1"), ("2.15", "tensorflow-intel==2.15.1")]
+)
+def test_windows_can_install_an_export_by_its_hashes(cwd, stack, tensorflow):
+    export("r.txt", tensorflow=stack, **MAC)
+    command = [find_uv_bin(), "pip", "install", "--dry-run", "--target", "t", "--python", sys.executable]
+    command += ["--python-platform", "windows", "--python-version", "3.11", "--only-binary", ":all:"]
+    done = subprocess.run([*command, "--require-hashes", "-r", "r.txt"], capture_output=True, text=True)
+    assert f" + {tensorflow}\n" in done.stderr
 
 
 def test_a_cpu_export_has_no_plugin_and_a_guard_only_for_distutils(cwd):
@@ -254,7 +270,7 @@ def install_elsewhere(cwd, installer):
 @pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.slow)])
 def test_a_teammate_gets_the_same_environment(mine, cwd, installer):
     text = export("shared/r.txt", env=mine).text
-    assert text.count("==") - text.count(" == ") == text.count("--hash")
+    assert all(line.endswith("\\") for line in text.splitlines() if line[0].isalpha())  # hashes follow
     assert applying(text.splitlines(), "linux-arm", toy.PYTHON)["requests"] == "==2.30.0"
     theirs = install_elsewhere(cwd, installer)
     # `layers` asks for `tensorflow`, and an empty wheel keeps a second one out.
@@ -277,6 +293,13 @@ def test_what_a_package_needs_only_on_another_platform_is_pinned_there(mine, ind
     lines = export(env=mine).text.splitlines()
     assert "toy" in applying(lines, "apple-silicon", toy.PYTHON)
     assert not {"toy", "new-client"} & applying(lines, "linux", toy.PYTHON).keys()
+
+
+def test_a_platform_that_needs_nothing_else_is_not_resolved(mine, index):
+    index.asked.clear()
+    export(env=mine)
+    # One look-up, and then Windows, for which the toy matrix has no lock.
+    assert index.asked.count("/simple/plot/") == 2
 
 
 @pytest.mark.slow

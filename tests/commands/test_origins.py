@@ -1,5 +1,6 @@
 """A package comes from where it first came from, and no secret in its address reaches a file."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -93,6 +94,24 @@ def test_a_token_reaches_no_file_and_is_asked_for_when_it_is_needed(private, mon
     assert toy.PASSWORD.encode() not in written
 
 
+@pytest.mark.parametrize("place", ["file", "variable in a file", "settings"])
+def test_a_token_that_looks_like_a_word_reaches_no_file(private, monkeypatch, place):
+    address = private.url.replace("/simple", "/sesame/simple")
+    monkeypatch.setenv("WORD", "sesame")
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", address if place == "settings" else "")
+    typed = address.replace("sesame", "${WORD}") if "variable" in place else address
+    make("" if place == "settings" else f"--extra-index-url {typed}")
+    for variable in addresses.variables_in(Path("env/tfmetal-origins.json").read_text()):
+        monkeypatch.setenv(variable, "sesame")
+    assert "acme @ http" in export("out.txt", env="env").text
+    rebuild()
+    assert who("env") == "ours"
+    files = contents(Path.cwd())
+    assert not [
+        path for path in files if b"sesame" in files[path] and path != "r.txt" and ".cache" not in path
+    ]
+
+
 def test_a_fork_of_a_locked_package_is_carried(index):
     create("env", verify=False)
     name, content = wheel("fork", "2.32.0", "requests")
@@ -143,8 +162,11 @@ def test_an_export_keeps_markers_and_public_addresses_and_leaves_no_package_out(
     [
         ("https://u:p/w@h/simple", "https://h/simple"),
         (f"https://{TOKEN}@h/simple", "https://h/simple"),
-        (f"https://h/{TOKEN}/team/simple", "https://h/${TFMETAL_SECRET}/team/simple"),
-        ("https://h/t/ab-0f8fad5b-d9cb-469f-a165-70867728950e/x", "https://h/t/${TFMETAL_SECRET}/x"),
+        ("https://h/sesame/team/simple/", "https://h/${TFMETAL_SECRET}/simple/"),
+        ("https://h/t/sesame/", "https://h/${TFMETAL_SECRET}/"),
+        ("https://h/${NAME}/team/simple", None),
+        (f"https://h/{TOKEN}/team/x.whl", "https://h/${TFMETAL_SECRET}/team/x.whl"),
+        ("https://h/x.whl?k=sesame&sesame", "https://h/x.whl?k=${TFMETAL_SECRET}&${TFMETAL_SECRET}"),
         ("https://h/plainword/x.whl", "https://h/${MY_KEY}/x.whl"),
         (
             "https://h/x.whl?raw=true&token=abc#sha256=00",
@@ -159,4 +181,27 @@ def test_an_export_keeps_markers_and_public_addresses_and_leaves_no_package_out(
 )
 def test_an_address_as_it_is_written_to_a_file(monkeypatch, address, written):
     monkeypatch.setenv("MY_KEY", "plainword")
-    assert addresses.without_secrets(address) == (written or address)
+    found = addresses.without_secrets(address)
+    assert re.sub(r"SECRET_\w+", "SECRET", found) == (written or address)
+    assert addresses.without_secrets(found) == found
+    assert addresses.is_same(found, address)
+
+
+@pytest.mark.parametrize("file", ["https://h/sesame/team/files/x.whl", "https://cdn/files/sesame/x.whl"])
+def test_a_files_address_does_not_give_its_index_away(file):
+    assert "sesame" not in addresses.without_secrets(file, ["https://h/sesame/team/simple"])
+
+
+@pytest.mark.parametrize(
+    "typed", ["https://h/${WORD}/x.whl", "https://u:p@h/a-${WORD}/x.whl", "${SITE}/x.whl"]
+)
+def test_what_came_from_a_variable_is_not_written(monkeypatch, typed):
+    monkeypatch.setenv("WORD", "sesame")
+    monkeypatch.setenv("SITE", "https://other/sesame")
+    assert "sesame" not in addresses.clean(addresses.expand(f"x @ {typed}"))
+
+
+def test_two_indexes_on_one_server_stay_apart():
+    ours = addresses.without_secrets("https://h/ours/simple")
+    assert not addresses.is_same(ours, "https://h/theirs/simple")
+    assert addresses.is_same("https://h/${TFMETAL_SECRET}/ours/simple", f"https://h/{TOKEN}/ours/simple")

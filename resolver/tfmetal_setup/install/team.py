@@ -3,7 +3,7 @@
 import functools
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,18 +14,17 @@ from tfmetal_setup.environment import guard, receipt
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install import guard as guard_installer
-from tfmetal_setup.machine import PLATFORMS, Kind, Machine, Platform
+from tfmetal_setup.machine import PLATFORMS, WINDOWS, Device, Kind, Machine, Platform
 from tfmetal_setup.matrix import Bridge, Matrix, Situation, Stack, applying, bounds, lock, minor
 from tfmetal_setup.matrix.lock import Pin
-from tfmetal_setup.planning.choice import Device, Request, obstacle, situation
-from tfmetal_setup.planning.planner import Plan, Planner
-from tfmetal_setup.planning.requirements import Requirements
+from tfmetal_setup.planning.choice import exactly, obstacle
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.request import Request
 from tfmetal_setup.util import files, schema
 
 # Which Macs get the plugin. Markers cannot tell one Intel Mac from another, so those get it only on request.
 Gpus = Literal["none", "apple-silicon", "all"]
 
-WINDOWS = "windows"
 _WINDOWS_MARKERS = {
     "os_name": "nt",
     "sys_platform": "win32",
@@ -55,6 +54,10 @@ class Target:
         values = self.at.machine.markers(self.python)
         return values | _WINDOWS_MARKERS if self.platform == WINDOWS else values
 
+    @property
+    def has_hashes(self) -> bool:
+        return all(pin.hashes for pin in self.pins)
+
 
 @dataclass(frozen=True)
 class Team:
@@ -64,17 +67,31 @@ class Team:
     targets: tuple[Target, ...]
 
     @classmethod
-    def of(cls, matrix: Matrix, stack: Stack, gpus: Gpus) -> "Team":
-        """The same on whichever machine it is asked."""
-        targets: list[Target] = []
-        for platform in PLATFORMS:
-            if its_stack := stack_on(platform, matrix, stack):
-                targets += _targets(matrix, its_stack, platform, gpus, stack.pythons)
-        targets += [_on_windows(matrix, target) for target in targets if target.platform == "linux"]
+    def of(cls, matrix: Matrix, stack: Stack, gpus: Gpus, python: Version | None = None) -> "Team":
+        """On all of the stack's Pythons, or on one. The same on whichever machine it is asked."""
+        pythons = [python] if python else stack.pythons
+        targets = [
+            each for platform in PLATFORMS for each in _targets(matrix, stack, platform, gpus, pythons)
+        ]
+        on_windows = lock.read_for_windows(matrix, stack)
+        for linux in [target for target in targets if target.platform == "linux"]:
+            windows = like_linux(matrix, linux)
+            if on_windows:
+                windows = replace(windows, pins=tuple(lock.where(on_windows, windows.markers).values()))
+            if windows.pins:
+                targets.append(windows)
         return cls(matrix, stack, gpus, tuple(targets))
+
+    @classmethod
+    def for_plan(cls, plan: Plan, python: Version | None = None) -> "Team":
+        return cls.of(plan.matrix, plan.stack, gpus_for(plan), python)
 
     def only(self, keep: Callable[[Target], object]) -> "Team":
         return replace(self, targets=tuple(filter(keep, self.targets)))
+
+    def is_older(self, target: Target) -> bool:
+        """Whether its platform lacks the team's TensorFlow, as Intel Macs do after 2.16."""
+        return target.at.tensorflow != self.stack.tensorflow
 
     @property
     def devices(self) -> dict[str, Device]:
@@ -91,8 +108,9 @@ class Team:
 
     @property
     def bridge(self) -> Bridge | None:
-        on_gpu = [target.at.machine.platform for target in self.targets if target.at.gpu]
-        builds = [build for platform, build in self.stack.builds.items() if platform in on_gpu]
+        builds = [
+            build for platform, build in self.stack.builds.items() if self.devices.get(platform) == "gpu"
+        ]
         return next((build.bridge for build in builds if build.bridge), None)
 
     @functools.cached_property
@@ -110,40 +128,36 @@ class Team:
 
     def marker(self, targets: Iterable[Target], *, among_all: bool = False) -> str:
         """A marker that tells these targets from the team's others or, `among_all`, from any machine."""
-        pythons_of = defaultdict(list)
-        for target in targets:
-            pythons_of[target.platform].append(target.python)
-        platforms_of = defaultdict(list)
-        for platform, pythons in pythons_of.items():
-            platforms_of[tuple(sorted(pythons))].append(platform)
-
-        clauses = []
-        for its_pythons, platforms in platforms_of.items():
-            conditions = []
-            if among_all or set(platforms) != self.devices.keys():
-                conditions.append(_platform_conditions(platforms))
-            if among_all or its_pythons != self.pythons:
-                conditions.append(_python_conditions(its_pythons))
-            clauses.append(_all_of(conditions))
-        return " or ".join(clauses)
+        pairs = [(target.platform, target.python) for target in targets]
+        if among_all:
+            return lock.marker(pairs, (), (), by_system=True)
+        return lock.marker(pairs, self.devices, self.pythons, by_system=True)
 
     def markers(
         self, lines_of: Callable[[Target], Iterable[str]], *, among_all: bool = False
     ) -> dict[str, str]:
         """Each line that any target has, with the marker for those that have it."""
         having = defaultdict(list)
+        for number, target in enumerate(self.targets):
+            for line in set(lines_of(target)):
+                having[line].append(number)
+
+        @functools.cache  # thousands of lines share a few markers
+        def marker(*numbers: int) -> str:
+            return self.marker((self.targets[number] for number in numbers), among_all=among_all)
+
+        return {line: marker(*having[line]) for line in sorted(having)}
+
+    def pins(self) -> list[Pin]:
+        """One for each release, with its marker and the hashes of every platform."""
+        merged: dict[str, Pin] = {}
         for target in self.targets:
-            for line in dict.fromkeys(lines_of(target)):
-                having[line].append(target)
-        return {line: self.marker(having[line], among_all=among_all) for line in sorted(having)}
-
-    def pins(self, *, with_hashes: bool) -> list[Pin]:
-        def pins_of(target: Target) -> list[Pin]:
-            return [pin if with_hashes else replace(pin, hashes=()) for pin in target.pins]
-
-        by_text = {str(pin): pin for target in self.targets for pin in pins_of(target)}
-        markers = self.markers(lambda target: map(str, pins_of(target)))
-        return [replace(by_text[text], marker=marker) for text, marker in markers.items()]
+            for pin in target.pins:
+                known = merged.setdefault(pin.requirement, pin)
+                if known.hashes != pin.hashes:
+                    merged[pin.requirement] = replace(pin, hashes=tuple(sorted({*known.hashes, *pin.hashes})))
+        markers = self.markers(lambda target: (pin.requirement for pin in target.pins))
+        return [replace(merged[line], marker=marker) for line, marker in markers.items()]
 
     def core_and_caps(self, target: Target) -> list[str]:
         """The least that a project must ask for: TensorFlow, the plugin, and the bounds that they lack."""
@@ -156,19 +170,18 @@ class Team:
 def stack_on(platform: Platform, matrix: Matrix, stack: Stack) -> Stack | None:
     """The stack itself or, where it is not published, the newest older one with its Keras generation."""
     for other in matrix.newest_first():
-        is_near = other.tensorflow <= stack.tensorflow and other.keras == stack.keras
-        if is_near and platform in other.builds:
+        if other.tensorflow <= stack.tensorflow and other.keras == stack.keras and platform in other.builds:
             return other
     return None
 
 
-def gpus_for(request: Request, plan: Plan) -> Gpus:
-    if request.device == "cpu":
+def gpus_for(plan: Plan) -> Gpus:
+    if plan.request.device == "cpu":
         return "none"
     return "all" if plan.machine.platform == "intel" and plan.device == "gpu" else "apple-silicon"
 
 
-def installed_stack(inventory: Inventory) -> tuple[Plan, Team]:
+def installed_stack(inventory: Inventory) -> Plan:
     """The environment's stack, at the lock's versions. Raises if it has no sound one."""
     env, machine, matrix, at = inventory.env, inventory.machine, inventory.matrix, inventory.situation
     name = shlex.quote(str(env.root))
@@ -187,53 +200,39 @@ def installed_stack(inventory: Inventory) -> tuple[Plan, Team]:
     made = receipt.read(env.root)
     is_for_cpu = not at.gpu and (not why_no_gpu or (made is not None and made.request.device == "cpu"))
     request = Request(device="cpu" if is_for_cpu else "auto")
-    plan = Planner(machine, matrix, request, Requirements()).exactly(
-        stack.id, "gpu" if at.gpu else "cpu", env.version
-    )
-    return plan, Team.of(matrix, stack, gpus_for(request, plan))
-
-
-def platform_marker(*platforms: str) -> str:
-    return " or ".join(_platform_conditions(platforms))
+    return exactly(machine, request, matrix, stack.id, "gpu" if at.gpu else "cpu", env.version)
 
 
 def _targets(
-    matrix: Matrix, stack: Stack, platform: Platform, gpus: Gpus, pythons: Collection[Version]
-) -> list[Target]:
+    matrix: Matrix, teams_stack: Stack, platform: Platform, gpus: Gpus, pythons: Iterable[Version]
+) -> Iterator[Target]:
+    stack = stack_on(platform, matrix, teams_stack)
+    if stack is None:
+        return
     build, locked = stack.builds[platform], lock.read(matrix, stack)
     kind: Kind = "intel-amd" if platform == "intel" and gpus == "all" else platform
     machine = Machine(kind, Version(str(matrix.newest_macos)) if build.macos else None, described=True)
-    targets = []
-    for python in stack.pythons:
-        if python in pythons:
+    for python in pythons:
+        if python in stack.pythons:
             on_gpu = gpus != "none" and not obstacle(machine, matrix, stack, python)
             pins = lock.applying(locked, machine, python)
             if not on_gpu:
                 pins.pop(build.plugin_name, None)
-            at = situation(machine, stack, python, "gpu" if on_gpu else "cpu")
-            targets.append(Target(platform, at, tuple(pins.values())))
-    return targets
+            at = stack.situation(machine, python, "gpu" if on_gpu else "cpu")
+            yield Target(platform, at, tuple(pins.values()))
 
 
-def _on_windows(matrix: Matrix, linux: Target) -> Target:
-    """Linux's versions, for the CPU. They have no hashes, as the lock has none of Windows's wheels."""
+def like_linux(matrix: Matrix, linux: Target) -> Target:
+    """Windows, at Linux's versions and without hashes. Its lock starts from this; a team may have none."""
     versions = {name: version for name, version in linux.packages.items() if name not in matrix.plugins()}
     for name, version in _windows_needs(linux.at.tensorflow).items():
-        if name in versions or name in matrix.distributions:
+        if name in matrix.distributions:  # it has the code, and the name `tensorflow` stands for it
+            versions = {each: versions[each] for each in versions if each not in matrix.distributions}
+            versions |= {"tensorflow": version, name: version}
+        elif name in versions:
             versions[name] = version
-    return Target(
-        WINDOWS,
-        replace(linux.at, gpu=False, plugin=None),
-        tuple(Pin(name, version, ()) for name, version in _with_usual_name(matrix, versions).items()),
-    )
-
-
-def _with_usual_name(matrix: Matrix, versions: dict[str, str]) -> dict[str, str]:
-    """Where Windows's TensorFlow is a distribution of its own, the name `tensorflow` stands for it."""
-    ours = [name for name in versions if name in matrix.distributions]
-    if len(ours) == 1:
-        return versions
-    return {"tensorflow" if name == ours[0] else name: version for name, version in versions.items()}
+    pins = tuple(Pin(name, version, ()) for name, version in versions.items())
+    return Target(WINDOWS, replace(linux.at, gpu=False, plugin=None), pins)
 
 
 @functools.cache
@@ -244,29 +243,3 @@ def _windows_needs(tensorflow: Version) -> dict[str, str]:
             name, _, version = need["require"].format(tensorflow=tensorflow).partition("==")
             versions[name] = version
     return versions
-
-
-def _platform_conditions(platforms: Collection[str]) -> list[str]:
-    """Alternatives. A system that is there with each of its processors is named alone."""
-    conditions = ["sys_platform == 'win32'"] if WINDOWS in platforms else []
-    for platform, (system, _) in PLATFORMS.items():
-        if platform in platforms:
-            is_whole = all(other in platforms for other, (its, _) in PLATFORMS.items() if its == system)
-            conditions.append(f"sys_platform == '{system}'" if is_whole else lock.platform_marker(platform))
-    return list(dict.fromkeys(conditions))
-
-
-def _python_conditions(pythons: tuple[Version, ...]) -> list[str]:
-    oldest, newest = pythons[0], pythons[-1]
-    if len(pythons) > 2 and newest.minor - oldest.minor == len(pythons) - 1:
-        return [f"python_version >= '{oldest}' and python_version <= '{newest}'"]
-    return [f"python_version == '{python}'" for python in pythons]
-
-
-def _all_of(conditions: list[list[str]]) -> str:
-    """Each condition is a list of alternatives."""
-    texts = []
-    for alternatives in conditions:
-        either = " or ".join(alternatives)
-        texts.append(f"({either})" if len(alternatives) > 1 and len(conditions) > 1 else either)
-    return " and ".join(texts)

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tfmetal_setup.errors import UsageError
-from tfmetal_setup.machine import PLATFORMS, Machine, Platform
+from tfmetal_setup.machine import PLATFORMS, WINDOWS, Machine
 from tfmetal_setup.matrix import Matrix, Stack
 from tfmetal_setup.util import schema
 
@@ -29,11 +29,14 @@ class Pin:
     version: str
     hashes: tuple[str, ...]
     marker: str = ""
+    address: str = ""  # of its file, in an export, if it is not from the main index
+
+    @property
+    def requirement(self) -> str:
+        return f"{self.name} @ {self.address}" if self.address else f"{self.name}=={self.version}"
 
     def __str__(self) -> str:
-        requirement = f"{self.name}=={self.version}"
-        if self.marker:
-            requirement += f" ; {self.marker}"
+        requirement = f"{self.requirement} ; {self.marker}" if self.marker else self.requirement
         options = [f"    --hash=sha256:{digest}" for digest in self.hashes]
         return " \\\n".join([requirement, *options])
 
@@ -42,13 +45,31 @@ def path(matrix: Matrix, stack: Stack) -> Path:
     return matrix.locks / f"{stack.id}.txt"
 
 
+def path_for_windows(matrix: Matrix, stack: Stack) -> Path:
+    """Only exports and projects use this lock, and no audit covers it."""
+    return matrix.locks / f"{stack.id}-windows.txt"
+
+
 def text(pins: Iterable[Pin]) -> str:
     return "".join(f"{pin}\n" for pin in pins)
 
 
 def read(matrix: Matrix, stack: Stack, only: Collection[str] = ()) -> list[Pin]:
     """The lock's pins with their markers: all of them, or `only` those of some packages."""
-    file = path(matrix, stack)
+    return _read(path(matrix, stack), only)
+
+
+def read_for_windows(matrix: Matrix, stack: Stack) -> list[Pin]:
+    """Empty if a team's matrix has no such lock, or has one of another patch release."""
+    file = path_for_windows(matrix, stack)
+    pins = _read(file, ()) if file.exists() else []
+    is_current = all(
+        Version(pin.version) == stack.tensorflow for pin in pins if pin.name in matrix.distributions
+    )
+    return pins if is_current else []
+
+
+def _read(file: Path, only: Collection[str]) -> list[Pin]:
     try:
         lines = _CONTINUATION.sub(" ", schema.read_text(file)).splitlines()
         lines = [line for line in lines if line.strip() and not line.startswith("#")]
@@ -57,6 +78,7 @@ def read(matrix: Matrix, stack: Stack, only: Collection[str] = ()) -> list[Pin]:
         raise UsageError("bad-lock", f"Cannot use the lock {file}: {error}", _HINT) from None
 
 
+@functools.cache  # a team's platforms share their locks
 def _parse(line: str) -> Pin:
     match = _PIN.fullmatch(line)
     if not match:
@@ -70,47 +92,55 @@ def _parse(line: str) -> Pin:
 
 
 def applying(pins: Iterable[Pin], machine: Machine, python: Version) -> dict[str, Pin]:
-    """The pins whose markers hold, without their markers."""
-    values = machine.markers(python)
-    found = {}
-    for pin in pins:
-        if not pin.marker or _marker(pin.marker).evaluate(values):
-            found[pin.name] = Pin(pin.name, pin.version, pin.hashes)
-    return found
+    return where(pins, machine.markers(python))
 
 
-def marker(stack: Stack, targets: Collection[tuple[Platform, Version]]) -> str:
-    """A marker that holds for these pairs of platform and Python, and for no other pair of the stack."""
-    platforms_by_pythons = defaultdict(list)
-    for platform in stack.builds:
-        pythons = tuple(python for python in stack.pythons if (platform, python) in targets)
-        if pythons:
-            platforms_by_pythons[pythons].append(platform)
+def where(pins: Iterable[Pin], values: Mapping[str, str]) -> dict[str, Pin]:
+    """The pins whose markers hold for these values, without their markers."""
+    holds = functools.cache(lambda marker: not marker or _marker(marker).evaluate(dict(values)))
+    return {pin.name: Pin(pin.name, pin.version, pin.hashes) for pin in pins if holds(pin.marker)}
+
+
+def marker(
+    pairs: Iterable[tuple[str, Version]],
+    platforms: Collection[str],
+    pythons: Collection[Version],
+    *,
+    by_system: bool = False,
+) -> str:
+    """A marker that holds for these pairs, and for no other pair of those platforms and Pythons."""
+    pythons_of = defaultdict(list)
+    for platform, python in pairs:
+        pythons_of[platform].append(python)
+    platforms_of = defaultdict(list)
+    for platform, its_pythons in pythons_of.items():
+        platforms_of[tuple(sorted(its_pythons))].append(platform)
 
     clauses = []
-    for pythons, platforms in platforms_by_pythons.items():
+    for some_pythons, some_platforms in platforms_of.items():
         conditions = []
-        if len(platforms) < len(stack.builds):
-            conditions.append([platform_marker(platform) for platform in platforms])
-        if pythons != stack.pythons:
-            conditions.append([f"python_version == '{python}'" for python in pythons])
-        clauses.append(_all_of(conditions))
+        if set(some_platforms) != set(platforms):
+            conditions.append(platform_marker(*some_platforms, by_system=by_system))
+        if set(some_pythons) != set(pythons):
+            conditions.append(" or ".join(f"python_version == '{python}'" for python in some_pythons))
+        needs_brackets = len(conditions) > 1
+        clauses.append(
+            " and ".join(f"({each})" if needs_brackets and " or " in each else each for each in conditions)
+        )
     return " or ".join(clauses)
 
 
-def _all_of(conditions: list[list[str]]) -> str:
-    """Each condition is a list of alternatives."""
-    texts = []
-    for alternatives in conditions:
-        either = " or ".join(alternatives)
-        needs_brackets = len(alternatives) > 1 and len(conditions) > 1
-        texts.append(f"({either})" if needs_brackets else either)
-    return " and ".join(texts)
-
-
-def platform_marker(platform: Platform) -> str:
-    system, processor = PLATFORMS[platform]
-    return f"sys_platform == '{system}' and platform_machine == '{processor}'"
+def platform_marker(*platforms: str, by_system: bool = True) -> str:
+    """With `by_system`, a system that is there with each of its processors is named alone."""
+    conditions = []
+    for platform, (system, processor) in PLATFORMS.items():
+        if platform in platforms:
+            is_whole = all(other in platforms for other, (its, _) in PLATFORMS.items() if its == system)
+            only = "" if by_system and is_whole else f" and platform_machine == '{processor}'"
+            conditions.append(f"sys_platform == '{system}'{only}")
+    if WINDOWS in platforms:
+        conditions.append("sys_platform == 'win32'")
+    return " or ".join(dict.fromkeys(conditions))
 
 
 def select(matrix: Matrix, stack: Stack, machine: Machine, python: Version, *, gpu: bool) -> tuple[Pin, ...]:

@@ -180,7 +180,7 @@ def remainder(wanted: Requirements, matrix: Matrix, at: Situation, locked: Versi
     for line in left.binding:
         if line.missing_path:
             problems.append(f"{line}: there is no file or folder {line.missing_path}")
-        elif line.wheel and not line.wheel.is_for(at.machine):
+        elif line.wheel and not line.wheel.is_for(at.machine.platform):
             problems.append(f"{line}: this wheel is not built for {at.machine}")
     if problems:
         raise requirements.refusal(problems)

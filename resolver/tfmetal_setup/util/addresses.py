@@ -1,48 +1,51 @@
 """Addresses in the files that we write, which must hold no secret and must still work.
 
-`redaction` hides all that could be a secret from a message. Here a secret becomes `${NAME}`, which pip and uv
-fill in from the environment, and an ordinary address stays as it is.
+Nothing tells a token from a word, so a part of an address is written only where a token cannot be. Any other
+part becomes `${NAME}`, which pip and uv fill in from the environment.
+
+    a login           is dropped; it belongs in ~/.netrc
+    a query           has each value replaced
+    an index's path   is replaced whole, unless the server takes only logins, or the user's own `${NAME}`
+                      has shown which part is the secret
+    a file's path     has that index's part replaced, and whatever came from a variable
 """
 
+import hashlib
 import os
 import re
+from collections.abc import Iterable
 
-from tfmetal_setup.redaction import HIDDEN, hide_logins
+from tfmetal_setup.redaction import FILE_NAME, HIDDEN, PUBLIC_SITE, hide_logins
 
-_UNNAMED = "TFMETAL_SECRET"
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_SECRET_NAME = re.compile("token|secret|pass|key|auth|cred|sig", re.IGNORECASE)
 _PARTS = re.compile(r"(?P<site>[\w+]+://[^/?#]*)(?P<path>[^?#]*)(?:\?(?P<query>[^#]*))?(?P<fragment>#.*)?")
-_FILE_NAME = re.compile(r".+\.(whl|gz|bz2|xz|tgz|zip|html)")
-_INDEXED_FILE = re.compile(r".*/packages/[0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{60}/[^/]+")
+_INDEX_ENDING = re.compile(r"(/\+?simple)?/?$")
+# The paths of servers that never take a token there: mirrors, devpi, Artifactory, Nexus, GitLab and Azure.
+_PLAIN_PATH = re.compile(
+    r"(/root)?(/pypi(/web)?)?(/\+?simple/?|/packages/[0-9a-f]{2}/.*)"
+    r"|((/artifactory)?/api/pypi|/repository|/api/v4/(projects|groups)|(/[^/]+){0,2}/_packaging)/.*"
+)
+_PLAIN_SITE = re.compile(r".*\.(amazonaws\.com|pkg\.dev)")
 _WORD = re.compile(r"[A-Za-z]?[a-z]{0,15}\d{0,4}|\d{1,8}[a-z]{0,3}|[A-Z]{1,6}|([A-Z][a-z]{2,}){2,3}")
-_SHORTEST_SECRET = 6
+_SECRET_NAME = re.compile("[A-Z0-9_]*(TOKEN|SECRET|PASS|KEY|AUTH|CRED|SIG)[A-Z0-9_]*")
+
+# Each address that `expand` has filled in during this run, with the way that the user wrote it.
+_as_typed: dict[str, str] = {}
 
 
-def without_secrets(address: str) -> str:
-    """The address with no login, which belongs in ~/.netrc, and with a variable in place of each token."""
-    if not re.match(r"(\w+\+)?(https?|ssh)://", address, re.IGNORECASE):
-        return address
-    if not re.match(r"(\w+\+)?ssh://[\w.-]+@", address):  # ssh's user, such as git@, is no secret
-        address = hide_logins(address).replace(f"{HIDDEN}@", "")
-    parts = _PARTS.fullmatch(address)
-    assert parts
+def expand(text: str) -> str:
+    """Fill in each ${NAME} that is set, as pip does."""
 
-    is_public_path = "+" in parts["site"] or _INDEXED_FILE.fullmatch(parts["path"])
-    segments = []
-    for segment in parts["path"].split("/"):
-        is_token = not is_public_path and not _FILE_NAME.fullmatch(segment) and _looks_random(segment)
-        segments.append(_variable_for(segment, is_secret=is_token))
-    result = parts["site"] + "/".join(segments)
+    def filled(part: str) -> str:
+        return _VARIABLE.sub(lambda variable: os.environ.get(variable[1], variable[0]), part)
 
-    if parts["query"]:
-        settings = []
-        for setting in parts["query"].split("&"):
-            key, equals, value = setting.partition("=") if "=" in setting else ("", "", setting)
-            is_token = bool(_SECRET_NAME.search(key)) or _looks_random(value)
-            settings.append(key + equals + _variable_for(value, is_secret=is_token))
-        result += "?" + "&".join(settings)
-    return result + (parts["fragment"] or "")
+    for typed in re.findall(r"""(?:\b[\w+]{1,20}://|\$\{)[^\s"']+""", text) if "${" in text else ():
+        _as_typed[_without_login(filled(typed))] = _without_login(typed)
+    return filled(text)
+
+
+def variables_in(text: str) -> list[str]:
+    return list(dict.fromkeys(_VARIABLE.findall(text)))
 
 
 def clean(text: str) -> str:
@@ -50,32 +53,88 @@ def clean(text: str) -> str:
     return re.sub(r"""[\w+]+://[^\s"']+""", lambda address: without_secrets(address[0]), text)
 
 
-def variables_in(text: str) -> list[str]:
-    return list(dict.fromkeys(_VARIABLE.findall(text)))
+def without_secrets(address: str, indexes: Iterable[str] = ()) -> str:
+    """An index's or a file's address as it may be written. `indexes` are those that may have listed it."""
+    parts = _PARTS.fullmatch(_without_login(address))
+    if not parts or not re.match(r"(\w+\+)?(https?|ssh)://", address, re.IGNORECASE):
+        return address
+    typed = _PARTS.fullmatch(_as_typed.get(parts[0], parts[0]))  # None if a variable held its server too
+    site, path, query = parts["site"], (typed or parts)["path"], (typed or parts)["query"] or ""
+    folders, _, last = path.rpartition("/")
+    is_hidden = typed is None and bool(FILE_NAME.fullmatch(last))
+    for index in indexes:
+        real, written = (_folder(each) for each in (_without_login(index), without_secrets(index)))
+        if real != written and path.startswith(f"{real}/"):
+            path = written + path.removeprefix(real)
+        elif real != written and set(real[1:].split("/")) & set(path.split("/")):
+            is_hidden = True
+    if is_hidden and folders:
+        path = f"/{_variable_for(folders[1:])}/{last}"
 
-
-def expand(text: str) -> str:
-    """Fill in the variables that are set."""
-    return _VARIABLE.sub(lambda variable: os.environ.get(variable[1], variable[0]), text)
+    settings = []
+    for setting in filter(None, query.split("&")):
+        key, equals, value = setting.partition("=") if "=" in setting else ("", "", setting)
+        is_plain = value in ("", "true", "false", "0", "1") or variables_in(value)
+        settings.append(setting if is_plain else key + equals + _variable_for(value))
+    query = "?" + "&".join(settings) if settings else ""
+    return site + _path(site, path) + query + (parts["fragment"] or "")
 
 
 def is_same(first: str, second: str) -> bool:
-    """Whether two addresses differ in nothing but their secrets."""
-    shapes = {_VARIABLE.sub("*", without_secrets(each)).rstrip("/") for each in (first, second)}
-    return len(shapes) == 1
+    """Whether two addresses differ in nothing but their secrets. Either may be as it was written."""
+
+    def stands_for(written: str, address: str) -> bool:
+        pattern = ".+".join(map(re.escape, _VARIABLE.split(written)[::2]))
+        return "${TFMETAL_SECRET_" not in written and bool(re.fullmatch(pattern, address))
+
+    one, other = (_without_login(each).rstrip("/") for each in (first, second))
+    return stands_for(one, other) or stands_for(other, one) or without_secrets(one) == without_secrets(other)
+
+
+def _without_login(address: str) -> str:
+    if re.match(r"(\w+\+)?ssh://[\w.-]+@", address):  # ssh's user, such as git@, is no secret
+        return address
+    return hide_logins(address).replace(f"{HIDDEN}@", "")
+
+
+def _path(site: str, path: str) -> str:
+    host = site.partition("://")[2]
+    is_repository = "+" in site  # git takes only logins
+    if (
+        is_repository
+        or PUBLIC_SITE.fullmatch(host)
+        or _PLAIN_SITE.fullmatch(host)
+        or _PLAIN_PATH.fullmatch(path)
+    ):
+        return path
+    *folders, last = path.split("/")
+    is_file = FILE_NAME.fullmatch(last)
+    if not (is_file or variables_in(path)):
+        folder = _folder(site + path)
+        return path.replace(folder, f"/{_variable_for(folder[1:])}", 1) if folder else path
+
+    # The rest is as the user typed it, or as their index lists it. What looks like a token still goes.
+    by_name = {value: name for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name)}
+    written = [
+        _variable_for(each) if (each and each in by_name) or _looks_random(each) else each for each in folders
+    ]
+    return "/".join([*written, last])
+
+
+def _folder(index: str) -> str:
+    """An index's path, up to its /simple."""
+    parts = _PARTS.fullmatch(index)
+    return _INDEX_ENDING.sub("", parts["path"], count=1) if parts else ""
 
 
 def _looks_random(text: str) -> bool:
-    pieces = re.split(r"%[0-9A-Fa-f]{2}|[^A-Za-z0-9]+", text)
-    return any(len(piece) >= _SHORTEST_SECRET and not _WORD.fullmatch(piece) for piece in pieces)
+    pieces = re.split(r"%[0-9A-Fa-f]{2}|[^A-Za-z0-9]+", _VARIABLE.sub("", text))
+    return any(len(piece) >= 6 and not _WORD.fullmatch(piece) for piece in pieces)
 
 
-def _variable_for(text: str, *, is_secret: bool) -> str:
-    """`${NAME}` for a secret, by the variable that holds it if one does. Any other text stays."""
-    if _VARIABLE.search(text):
-        return text
+def _variable_for(secret: str) -> str:
+    """A variable that holds it or else a new one, whose ending tells two indexes on one server apart."""
     for name, value in sorted(os.environ.items()):
-        is_usable = len(value) >= _SHORTEST_SECRET and re.fullmatch("[A-Z0-9_]+", name)
-        if is_usable and value == text and (is_secret or _SECRET_NAME.search(name)):
+        if value == secret and _SECRET_NAME.fullmatch(name):
             return f"${{{name}}}"
-    return f"${{{_UNNAMED}}}" if is_secret else text
+    return f"${{TFMETAL_SECRET_{hashlib.sha256(secret.encode()).hexdigest()[:4].upper()}}}"

@@ -14,11 +14,12 @@ from tfmetal_setup.install import project, pythons, transaction
 from tfmetal_setup.install.backends.uv_project import UvProject
 from tfmetal_setup.install.project import advice, draft, editing, fitting, pyproject
 from tfmetal_setup.install.project import packages as project_packages
-from tfmetal_setup.install.team import WINDOWS, Team, gpus_for, installed_stack
-from tfmetal_setup.machine import Machine, describe, detect
+from tfmetal_setup.install.team import Team, installed_stack
+from tfmetal_setup.machine import Device, Machine, describe, detect
 from tfmetal_setup.matrix import load
-from tfmetal_setup.planning.choice import Device
-from tfmetal_setup.planning.planner import Plan, Planner
+from tfmetal_setup.planning import request
+from tfmetal_setup.planning.choice import choose
+from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.settings import Options, Settings, StrPath
 from tfmetal_setup.util import addresses, files
 from tfmetal_setup.util.logs import logger
@@ -65,10 +66,9 @@ def export(
             chosen, machine = settings.gather(**options), describe(macos, chip)
             if format == "pyproject" and file:
                 return _choose_for_project(chosen, machine, file)
-            planner = Planner.of(chosen, machine)
-            plan = replace(planner, request=replace(planner.request, is_for_team=True)).first()
-            team = Team.of(plan.matrix, plan.stack, gpus_for(planner.request, plan))
-            return _write(plan, team, None, format, file, folder, force=force)
+            matrix = load(chosen.matrix)
+            plan = choose(machine, replace(request.read(chosen, machine, matrix), is_for_team=True), matrix)
+            return _write(plan, None, format, file, folder, force=force)
 
         _refuse_choices({**options, "macos": macos, "chip": chip})
         with transaction.reading(env) as found:
@@ -76,7 +76,7 @@ def export(
                 found, describe(None, None), receipt.matrix_for(found.root, options.get("matrix"))
             )
             snapshot.warn_of_conflicts(inventory)
-            return _write(*installed_stack(inventory), inventory, format, file, folder, force=force)
+            return _write(installed_stack(inventory), inventory, format, file, folder, force=force)
 
 
 def _check_format(format: str, output: object) -> None:
@@ -101,7 +101,6 @@ def _refuse_choices(options: dict[str, object]) -> None:
 
 def _write(
     plan: Plan,
-    team: Team,
     inventory: Inventory | None,
     format: Format,
     file: Path | None,
@@ -110,6 +109,8 @@ def _write(
     force: bool,
 ) -> Export:
     """The text is worked out first, so that a refusal leaves nothing behind."""
+    is_snapshot = inventory and format == "requirements"
+    team = Team.for_plan(plan, plan.python if is_snapshot else None)
     packages = snapshot.requirement_lines(inventory, plan) if inventory and format != "requirements" else []
     if format == "pyproject":
         assert file
@@ -128,10 +129,15 @@ def _write(
         if file:  # a refusal comes before the slow look-ups
             requirements.replacing(file, "", force=force)
         if inventory:
-            team, direct, wheels = snapshot.take(inventory, plan, team, folder)
-        else:  # no lock has the hashes for Windows, and without an environment this uses no network
-            team = team.only(lambda target: target.platform != WINDOWS)
+            team, direct, wheels = snapshot.take(inventory, plan, folder)
+        else:  # a team's matrix may have no lock for Windows, and without an environment this uses no network
+            team = team.only(lambda target: target.has_hashes)
         text = requirements.text(team, direct)
+        if variables := addresses.variables_in(text):
+            logger.warning(
+                "Parts of addresses may be secret, so set %s to those before you install the export",
+                " and ".join(variables),
+            )
         if file:
             text, may_hold_edits = requirements.replacing(file, text, force=force)
             if may_hold_edits:

@@ -1,42 +1,45 @@
-"""The pins that give one platform what an environment holds, or the nearest to that."""
+"""The pins that give each platform what an environment holds, or the nearest to that.
+
+One look-up lists the files of the installed releases for all platforms. The installed metadata then tells
+what each platform needs, and uv resolves only for one that needs something else.
+"""
 
 import functools
 import tempfile
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
 
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError, UsageError
 from tfmetal_setup.install import uv
 from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.install.resolution.solver import Solver
-from tfmetal_setup.install.resolution.solver import pins as pin_lines
-from tfmetal_setup.install.team import WINDOWS, Target
+from tfmetal_setup.install.team import Target
+from tfmetal_setup.machine import WINDOWS
 from tfmetal_setup.matrix import bounds
 from tfmetal_setup.matrix.lock import Pin
-from tfmetal_setup.planning.planner import Plan
+from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.planning.requirements.wanted import Wheel
 from tfmetal_setup.util import addresses
 from tfmetal_setup.util.files import write_lines
 from tfmetal_setup.util.logs import logger
 
 EMPTY = "+empty"  # ends the version of a wheel that only answers for one of TensorFlow's names
-_ANY_VERSION = ""
 _HINT = "Check that the index which the package came from can be reached, then run this again."
 
 
-@dataclass(frozen=True)
-class _FilePin(Pin):
-    """A private package, by its file's address, so that no installer seeks its name on another index."""
+class _File(NamedTuple):
+    address: str
+    sha256: str
 
-    address: str = ""
-
-    def __str__(self) -> str:
-        return (
-            super().__str__().replace(f"=={self.version}", f" @ {addresses.without_secrets(self.address)}", 1)
-        )
+    def suits(self, target: Target) -> bool:
+        wheel = None if self.address.endswith("py3-none-any.whl") else Wheel.at(self.address)
+        return wheel is None or (wheel.is_for(target.platform) and wheel.runs_on(target.python))
 
 
 def own_packages(inventory: Inventory, plan: Plan) -> list[str]:
@@ -46,178 +49,223 @@ def own_packages(inventory: Inventory, plan: Plan) -> list[str]:
     return sorted((inventory.roots(inventory.installed.keys() - locked.keys() - core) | moved) - core)
 
 
-def _identities(files: Iterable[dict[str, Any]]) -> set[str]:
-    """The hashes and the addresses of these files."""
-    return {
-        text for file in files for text in (file.get("url"), file.get("hashes", {}).get("sha256")) if text
-    }
+@dataclass
+class Releases:
+    """The installed packages that came from an index, with their files."""
 
-
-@dataclass(frozen=True)
-class TargetPins:
     inventory: Inventory
     plan: Plan  # the environment's stack
-    target: Target
-    origins: Mapping[str, str] = field(default_factory=dict)  # the source of each private package
 
-    def private_origins(self) -> dict[str, str]:
-        """pip's extra indexes may mirror public packages, which have the same file on the main index."""
-        recorded, of_pip = self.inventory.origins, sources.in_effect()
+    def __post_init__(self) -> None:
+        inventory = self.inventory
+        self._versions = {
+            name: version for name, version in inventory.versions.items() if EMPTY not in version
+        }
+        self._versions = {
+            name: self._versions[name] for name in self._versions.keys() - inventory.local.keys()
+        }
+        self._files: dict[str, list[_File]] = {}
+        self.origins: dict[str, str] = {}  # the source of each private package
+        self._indexes: dict[str, list[str]] = {}  # each origin's addresses, with their secrets
+
+    def look_up(self) -> None:
+        of_pip, recorded, locked = sources.in_effect(), self.inventory.origins, self.plan.packages
         places = [source for source in of_pip if sources.is_place(source)]
         pips_addresses = [sources.address_of(place) for place in places]
-        private = {
-            name: origin
-            for name, origin in recorded.items()
-            if not any(addresses.is_same(sources.address_of(origin), each) for each in pips_addresses)
+        of_pips_index = {
+            origin
+            for origin in set(recorded.values())
+            if any(addresses.is_same(sources.address_of(origin), each) for each in pips_addresses)
         }
-        names = self._installed.keys() - self.target.packages.keys() - private.keys()
-        doubtful = {name: self._installed[name] for name in names}
-        if not (places and doubtful):
-            return private
+        self.origins = {name: origin for name, origin in recorded.items() if origin not in of_pips_index}
+        others = {name for name, version in self._versions.items() if locked.get(name) != version}
+        others -= self.origins.keys()
         try:
-            installed = self._files(doubtful, of_pip)
+            self._files = self._published(others)
+            # pip's extra indexes may only mirror a public package. It then has a file of the main index.
+            for name, files in self._list(
+                others - locked.keys() if places else (), of_pip, here=True
+            ).items():
+                public = {part for file in self._files.get(name, ()) for part in file if part}
+                if not any(public.intersection(file) for file in files):
+                    self.origins[name] = recorded.get(name, places[0])
+        except InstallError as error:
+            logger.warning("Some hashes could not be looked up. %s", error.message)
+            self.origins = recorded
+
+        for origin in set(self.origins.values()):
+            names = [name for name in self.origins if self.origins[name] == origin]
+            source = sources.reach(origin, of_pip)
+            if source is None:
+                message = (
+                    f"{', '.join(names)} came from {sources.address_of(origin)}, whose path was not stored."
+                )
+                hint = f"Set {' and '.join(addresses.variables_in(origin))} to the missing part."
+                raise UsageError("bad-request", message, hint)
+            # Of a package that was installed by hand, it is known only that it came from one of pip's places.
+            among = sources.only(source, of_pip) if recorded.keys() >= set(names) else of_pip
+            self._files |= self._list(names, among)
+            addresses.expand(origin)  # so that its variables go into the export under their own names
+            self._indexes[origin] = [sources.address_of(each) for each in sources.places(among)]
+
+    def _published(self, names: set[str]) -> dict[str, list[_File]]:
+        """The files of those releases that the main index has."""
+        try:
+            return self._list(names, ())
+        except InstallError:
             with tempfile.TemporaryDirectory() as scratch:
                 solver = Solver(
                     at=self.plan.situation, python=self.inventory.env.python, scratch=Path(scratch)
                 )
-                unpublished = solver.unpublished(doubtful)
-            public = self._files({name: doubtful[name] for name in names - unpublished}, ())
-        except InstallError:
-            return recorded
-        for name in names:
-            if _identities(installed[name]).isdisjoint(_identities(public.get(name, []))):
-                private[name] = recorded.get(name, places[0])
-        return private
-
-    def find(self) -> tuple[Pin, ...]:
-        """Raises InstallError if the target cannot have these packages."""
-        return tuple(self._exact() if self._is_here else self._nearest())
-
-    @property
-    def _is_here(self) -> bool:
-        return self.target.platform == self.plan.machine.platform
-
-    @functools.cached_property
-    def _installed(self) -> dict[str, str]:
-        """The versions of the packages that came from an index."""
-        versions = self.inventory.versions
-        names = versions.keys() - self.inventory.local
-        return {name: versions[name] for name in names if not versions[name].endswith(EMPTY)}
-
-    @functools.cached_property
-    def _private(self) -> dict[str, str]:
-        """The address of the target's file, for each package from another source than the main index."""
-        known, origins = sources.in_effect(), self.origins
-        found = {}
-        for origin in set(origins.values()):
-            versions = {name: self._installed[name] for name in origins if origins[name] == origin}
-            source = sources.reach(origin, known)
-            if source is None:
-                message = f"{', '.join(versions)} came from {sources.address_of(origin)}, which has a secret."
-                raise UsageError(
-                    "bad-request", message, f"Set {' and '.join(addresses.variables_in(origin))}."
+                return self._list(
+                    names - solver.unpublished({name: self._versions[name] for name in names}), ()
                 )
-            for name, (file, *_) in self._files(versions, sources.only(source, known)).items():
-                found[name] = file.get("url") or Path(file["path"]).absolute().as_uri()
+
+    def _list(
+        self, names: Iterable[str], among: Sequence[str], *, here: bool = False
+    ) -> dict[str, list[_File]]:
+        """The files of these releases, wheels first: those for every platform, or for this one."""
+        lines = [f"{name}=={self._versions[name]}" for name in names]
+        if not lines:
+            return {}
+        options = ["--no-deps", "--format", "pylock.toml", *([] if here else ["--universal"])]
+        found = {}
+        for package in tomllib.loads(self._compile(lines, options, among)).get("packages", ()):
+            files = [*package.get("wheels", ()), *([package["sdist"]] if "sdist" in package else ())]
+            found[package["name"]] = [
+                _File(
+                    each.get("url") or Path(each["path"]).absolute().as_uri(),
+                    each.get("hashes", {}).get("sha256", ""),
+                )
+                for each in files
+            ]
         return found
 
-    def _files(self, versions: Mapping[str, str], among: Sequence[str]) -> dict[str, list[dict[str, Any]]]:
-        """The target's wheels of each of these releases, or else its source."""
-        listing = self._compile(pin_lines(versions), ["--no-deps", "--format", "pylock.toml"], among)
-        packages = tomllib.loads(listing).get("packages", ())
-        return {package["name"]: package.get("wheels") or [package["sdist"]] for package in packages}
+    def pins_for(self, target: Target) -> tuple[Pin, ...]:
+        """Raises InstallError if the target cannot have these packages."""
+        inventory = self.inventory
+        if target.platform == self.plan.machine.platform:
+            versions = self._versions
+        else:
+            roots = {name for name in self._roots if inventory.is_wanted(name, target.markers)}
+            if (
+                target.at.tensorflow != self.plan.stack.tensorflow
+            ):  # the versions here may not suit that release
+                roots -= target.packages.keys()
+            versions = self._from_metadata(roots, target) if target.has_hashes else {}
+            if not versions:
+                return self._resolve(roots, target)
+        locked = {pin.name: pin for pin in target.pins}
+        return tuple(self._pin(name, version, target, locked.get(name)) for name, version in versions.items())
 
-    def _exact(self) -> list[Pin]:
-        installed = self._installed
-        locked = [pin for pin in self.target.pins if installed.get(pin.name) == pin.version]
-        locked = [pin for pin in locked if pin.name not in self._private]
-        others = {name: installed[name] for name in installed.keys() - {pin.name for pin in locked}}
-        if others and not self.inventory.local:
-            logger.info("Looking up the hashes of %d packages", len(others))
-            try:
-                return [*locked, *self._hashed(others)]
-            except InstallError as error:
-                logger.warning("The export has no hashes, as they could not be looked up. %s", error.message)
-        return [*locked, *(self._pin(name, version, ()) for name, version in others.items())]
+    @functools.cached_property
+    def _roots(self) -> set[str]:
+        names = set(own_packages(self.inventory, self.plan))
+        for (
+            name
+        ) in self.inventory.local:  # it may not be there to read, so what it needs is asked for instead
+            names |= self.inventory.needs_of(name) - bounds.core(self.plan.matrix) - self.plan.packages.keys()
+        return names & self._versions.keys()
 
-    def _hashed(self, versions: Mapping[str, str]) -> Iterable[Pin]:
-        pins = self._resolve(versions, "--no-deps")
-        # Where the index lists no hashes, uv works them out only for the files whose requirements it reads.
-        if unhashed := {name: versions[name] for name in pins if not pins[name].hashes}:
-            resolved = self._resolve(unhashed)
-            pins |= {name: resolved[name] for name in unhashed if name in resolved}
-        if missing := [name for name in versions if name not in pins or not pins[name].hashes]:
-            raise InstallError("install-failed", f"The index lists none for {', '.join(missing)}.", "")
-        return pins.values()
+    def _pin(self, name: str, version: str, target: Target, known: Pin | None) -> Pin:
+        """With the hashes of the lock or the resolver, which are `known`, or else those of the look-up."""
+        files = self._files.get(name, []) if version == self._versions.get(name) else []
+        if name in self.origins and (file := self._file_for(name, target)):
+            # By its address, so that no installer seeks its name on another index.
+            hashes = (file.sha256,) if file.sha256 else ()
+            return Pin(
+                name,
+                version,
+                hashes,
+                address=addresses.without_secrets(file.address, self._indexes[self.origins[name]]),
+            )
+        if known and known.version == version and not files:
+            return known
+        return Pin(name, version, tuple(sorted(file.sha256 for file in files if file.sha256)))
 
-    def _nearest(self) -> Iterable[Pin]:
-        """The target's lock, with the user's packages on top. Those may need other things there."""
-        inventory, target, matrix = self.inventory, self.target, self.plan.matrix
-        core = bounds.core(matrix)
-        names = set(own_packages(inventory, self.plan))
-        for name in inventory.local:  # it may not be there to read, so what it needs is asked for instead
-            names |= inventory.needs_of(name) - core - target.packages.keys()
-        names = {name for name in names & self._installed.keys() if inventory.is_wanted(name, target.markers)}
-        wanted = {name: self._installed[name] for name in names}
+    def _file_for(self, name: str, target: Target) -> _File | None:
+        file = next((file for file in self._files[name] if file.suits(target)), None)
+        if file is None and name in self.origins:
+            raise InstallError("install-failed", f"{name} {self._versions[name]} has no file for it.", _HINT)
+        return file
 
-        is_older = target.at.tensorflow != self.plan.stack.tensorflow
-        if is_older:  # the versions here may not suit that release
-            wanted = dict.fromkeys(names - target.packages.keys(), _ANY_VERSION)
+    def _from_metadata(self, roots: set[str], target: Target) -> dict[str, str]:
+        """The target's lock, with these packages and their needs as installed. Empty if that will not do."""
+        inventory, matrix = self.inventory, self.plan.matrix
+        core, limits = bounds.core(matrix), bounds.limits(matrix, target.at, target.packages)
+        versions = {name: version for name, version in target.packages.items() if name not in inventory.local}
+        versions |= {name: self._versions[name] for name in roots}
+        unread = list(roots)
+        while unread:
+            name = unread.pop()
+            has_file = name not in self._files or self._file_for(name, target)
+            if not has_file or (name in limits and versions[name] not in limits[name]):
+                return {}
+            for need in inventory.installed[name].needs(target.markers):
+                other: str = canonicalize_name(need.name)
+                if other in self._versions and other not in versions and other not in core:
+                    versions[other] = self._versions[other]
+                    unread.append(other)
+                version = str(target.at.tensorflow) if other in matrix.distributions else versions.get(other)
+                if other not in inventory.local and (
+                    need.extras or not version or version not in need.specifier
+                ):
+                    return {}
+        return versions
+
+    def _resolve(self, roots: set[str], target: Target) -> tuple[Pin, ...]:
+        """The target's lock, with these packages on top, and whatever they need there."""
+        inventory, matrix = self.inventory, self.plan.matrix
+        core, is_older = bounds.core(matrix), target.at.tensorflow != self.plan.stack.tensorflow
+        # Any release will do beside an older TensorFlow, and a private one is named by its address.
+        exact = {name: self._versions[name] for name in roots - self.origins.keys() if not is_older}
         has_addons = any(inventory.needs_of(name) & core for name in inventory.installed.keys() - core)
-        if (is_older and has_addons) or target.platform == WINDOWS:
-            wanted |= {name: target.packages[name] for name in core & target.packages.keys()}
-        limits = bounds.constraints(matrix, target.at, target.packages)
-        pins = self._resolve(wanted, limits=limits) if wanted else {}
-
-        # The lock's hashes stand. It has none for Windows, which gets only what its own TensorFlow needs.
-        for pin in target.pins:
-            is_replaced = pin.name in inventory.local or (pin.name in pins and pin.name in self._private)
-            if pin.hashes and not is_replaced and pins.get(pin.name, pin).version == pin.version:
-                pins[pin.name] = pin
-        return pins.values()
-
-    def _resolve(
-        self, versions: Mapping[str, str], *options: str, limits: Iterable[str] = ()
-    ) -> dict[str, Pin]:
-        """Pins with hashes for these packages, and for what they need but TensorFlow."""
-        exact = {name: version for name, version in versions.items() if version and name not in self._private}
-        by_address = [f"{name} @ {address}" for name, address in self._private.items()]
-        known = self.target.packages | self._installed
-        files = {
-            "--constraints": [*limits, *by_address],
-            "--excludes": {*bounds.core(self.plan.matrix), *self.inventory.local} - versions.keys(),
-            # uv keeps the versions that it finds in its output file, where they fit.
-            "--output-file": pin_lines({name: known[name] for name in known.keys() - exact.keys()}),
+        if (is_older and has_addons) or not target.has_hashes:
+            exact |= {name: target.packages[name] for name in core & target.packages.keys()}
+        private = {
+            name: file for name in self.origins for file in self._files[name][::-1] if file.suits(target)
         }
-        lines = [*pin_lines(exact), *(versions.keys() - exact.keys())]
-        output = self._compile(lines, ["--generate-hashes", *options], (), files)
+        known = target.packages | self._versions
+        files = {
+            "--constraints": [
+                *bounds.constraints(matrix, target.at, target.packages),
+                *(
+                    f"{name} @ {private[name].address}" if name in private else f"{name}<0"
+                    for name in self.origins
+                ),
+            ],
+            "--excludes": {*core, *inventory.local} - exact.keys(),
+            # uv keeps the versions that it finds in its output file, where they fit.
+            "--output-file": [f"{name}=={known[name]}" for name in known.keys() - exact.keys()],
+        }
+        lines = [f"{name}=={exact[name]}" if name in exact else name for name in {*roots, *exact}]
+        output = self._compile(lines, ["--generate-hashes"], (), target, files)
 
-        pins = {}
+        pins = {pin.name: pin for pin in target.pins if pin.hashes and pin.name not in inventory.local}
         for line in output.replace("\\\n", " ").splitlines():
             requirement, *hashes = (part.strip() for part in line.split("--hash=sha256:"))
             name, _, version = requirement.partition(" ")[0].partition("==")
-            if version or name in self._private:
-                pins[name] = self._pin(name, version or self._installed[name], tuple(hashes))
-        return pins
-
-    def _pin(self, name: str, version: str, hashes: tuple[str, ...]) -> Pin:
-        if name in self._private:
-            return _FilePin(name, version, hashes, address=self._private[name])
-        return Pin(name, version, hashes)
+            version = version or self._versions[name]
+            is_locked = name in pins and pins[name].version == version
+            pins[name] = self._pin(
+                name, version, target, pins[name] if is_locked else Pin(name, version, tuple(hashes))
+            )
+        return tuple(pins.values())
 
     def _compile(
         self,
         lines: Iterable[str],
         options: Sequence[str],
         among: Sequence[str],
+        target: Target | None = None,
         files: Mapping[str, Iterable[str]] | None = None,
     ) -> str:
-        """What `uv pip compile` prints for the target. `files` has the content for some options."""
-        platform, variables = uv.target(self.plan.machine if self._is_here else self.target.at.machine)
-        if self.target.platform == WINDOWS:
+        """What `uv pip compile` prints. `files` has the content for some options."""
+        platform, variables = uv.target(target.at.machine if target else self.plan.machine)
+        if target and target.platform == WINDOWS:
             platform = ["--python-platform", "windows"]
         variables |= sources.variables(among)
-        arguments: list[uv.Argument] = [*options, *platform, "--python-version", str(self.target.python)]
+        arguments: list[uv.Argument] = [*options, *platform, "--python-version", str(self.plan.python)]
         arguments += ["--no-header", "--no-annotate", "--no-emit-index-url", "--no-emit-find-links"]
 
         def attempt(in_order: bool) -> str:

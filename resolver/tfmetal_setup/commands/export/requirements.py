@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tfmetal_setup.environment import guard
 from tfmetal_setup.errors import UsageError
-from tfmetal_setup.install.team import Team, platform_marker
+from tfmetal_setup.install.team import Team
 from tfmetal_setup.machine import PLATFORMS
-from tfmetal_setup.matrix.lock import Pin
+from tfmetal_setup.matrix.lock import Pin, platform_marker
 from tfmetal_setup.util import schema
 
 _HEADER = "# Written by tfmetal-setup"
@@ -29,16 +29,17 @@ def text(team: Team, direct: Sequence[str] = ()) -> str:
     lines = [f"{_HEADER}: TensorFlow {stack.tensorflow}, for Python {span}."]
 
     # pip takes hashes for all packages or for none.
-    has_hashes = not direct and all(pin.hashes for target in team.targets for pin in target.pins)
-    pins = team.pins(with_hashes=has_hashes)
+    has_hashes = not direct and all(target.has_hashes for target in team.targets)
+    pins, stops = team.pins(), _stops(team)
     if team.guard_wheel:
         wheel = team.guard_wheel
-        pins.append(Pin(guard.NAME, wheel.version, (wheel.sha256,) if has_hashes else (), team.guard_marker))
+        pins.append(Pin(guard.NAME, wheel.version, (wheel.sha256,), team.guard_marker))
     if any("+" in pin.version for pin in pins):
         # A path would be read from the current folder. This is read from the file's own.
         lines += ["# A version with a + is a wheel beside this file. Commit those too.", "--find-links ."]
 
-    stops = [pin if has_hashes else replace(pin, hashes=()) for pin in _stops(team)]
+    if not has_hashes:
+        pins, stops = ([replace(pin, hashes=()) for pin in each] for each in (pins, stops))
     lines += ["# These stop an install where the stack cannot work, and their versions say why."]
     lines += [*map(str, stops), "# The packages.", *map(str, pins), *direct]
 

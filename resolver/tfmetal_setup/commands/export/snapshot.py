@@ -8,13 +8,14 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from tfmetal_setup.commands.export.pins import EMPTY, TargetPins, own_packages
+from tfmetal_setup.commands.export.pins import EMPTY, Releases, own_packages
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError
-from tfmetal_setup.install.team import WINDOWS, Target, Team
+from tfmetal_setup.install.team import Team
+from tfmetal_setup.machine import WINDOWS
 from tfmetal_setup.matrix import applying
 from tfmetal_setup.matrix.lock import Pin
-from tfmetal_setup.planning.planner import Plan
+from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.util import addresses, wheels
 from tfmetal_setup.util.logs import logger
 
@@ -52,9 +53,7 @@ def warn_of_conflicts(inventory: Inventory) -> None:
             logger.warning("The export may not install or run: %s", conflict)
 
 
-def take(
-    inventory: Inventory, plan: Plan, team: Team, folder: Path
-) -> tuple[Team, list[str], dict[str, bytes]]:
+def take(inventory: Inventory, plan: Plan, folder: Path) -> tuple[Team, list[str], dict[str, bytes]]:
     """Every installed package at its version, for the environment's Python. `folder` is the export's.
 
     Also returns the lines for packages from a path or an address, and the wheels to write beside the export.
@@ -63,24 +62,24 @@ def take(
     for link in sorted(inventory.env.site_packages.glob("*.egg-link")):
         location = Path(link.read_text(encoding="utf-8", errors="replace").partition("\n")[0])
         direct.append(_path_line(link.stem, f"-e {location.as_uri()}", location, folder))
-    if direct:
-        logger.warning(
-            "The export has no hashes, as pip takes none beside a package from a path or an address"
-        )
 
-    candidates = team.only(lambda target: target.python == plan.python).targets
-    here = next(target for target in candidates if target.platform == plan.machine.platform)
-    origins = TargetPins(inventory, plan, here).private_origins()
-    for origin in sorted(set(origins.values())):
-        every_name = ", ".join(sorted(name for name in origins if origins[name] == origin))
+    releases = Releases(inventory, plan)
+    releases.look_up()
+    for origin in sorted(set(releases.origins.values())):
+        every_name = ", ".join(sorted(name for name, its in releases.origins.items() if its == origin))
         names = textwrap.shorten(every_name, 80, placeholder=" and more", break_on_hyphens=False)
         logger.warning("Teammates get %s from %s, so they must reach it", names, origin.partition(" ")[2])
-    with ThreadPoolExecutor() as pool:  # each waits for the index
-        lookups = [pool.submit(TargetPins(inventory, plan, target, origins).find) for target in candidates]
+    team = Team.for_plan(plan, plan.python)
+    with ThreadPoolExecutor() as pool:  # each may wait for the index
+        lookups = [pool.submit(releases.pins_for, target) for target in team.targets]
 
     targets = []
     stand_ins: dict[str, bytes] = {}
-    for target, lookup in zip(candidates, lookups, strict=True):
+    # Add-ons ask for TensorFlow by one of its names. Where the stack has another, an empty wheel answers.
+    # Without it, the installer would lay a second TensorFlow over the first.
+    tensorflows = set(inventory.matrix.distributions)
+    asked = tensorflows & set().union(*map(inventory.needs_of, inventory.installed.keys() - tensorflows))
+    for target, lookup in zip(team.targets, lookups, strict=True):
         try:
             pins = lookup.result()
         except InstallError as error:
@@ -88,14 +87,22 @@ def take(
                 raise
             logger.warning("Leaving out %s. %s", target.platform, error.message)
             continue
-        target, empty_wheels = _with_empty_tensorflows(inventory, replace(target, pins=pins))
-        targets.append(target)
-        stand_ins |= empty_wheels
+        for name in sorted(asked - {pin.name for pin in pins}):
+            release = f"{target.at.tensorflow}{EMPTY}"
+            # For this platform alone: elsewhere `==release` would match it, and prefer it to the real one.
+            file_name, content = wheels.build(name, release, {}, _WHEEL_TAGS[target.platform])
+            stand_ins[file_name] = content
+            pins += (Pin(name, release, (wheels.sha256(content),)),)
+        targets.append(replace(target, pins=pins))
 
-    team = replace(team, targets=tuple(targets))
-    for variable in addresses.variables_in(" ".join([*map(str, team.pins(with_hashes=False)), *direct])):
-        logger.warning("An address had a secret, so set %s to that before you install the export", variable)
-    return team, direct, stand_ins
+    unhashed = sorted({pin.requirement for target in targets for pin in target.pins if not pin.hashes})
+    if direct:
+        logger.warning(
+            "The export has no hashes, as pip takes none beside a package from a path or an address"
+        )
+    elif unhashed:
+        logger.warning("The export has no hashes, as the index lists none for %s", ", ".join(unhashed))
+    return replace(team, targets=tuple(targets)), direct, stand_ins
 
 
 def _direct_line(inventory: Inventory, name: str, folder: Path) -> str:
@@ -112,23 +119,3 @@ def _path_line(name: str, line: str, path: Path, folder: Path) -> str:
         return line
     relative = f"./{path.relative_to(folder)}"
     return f"-e {shlex.quote(relative)}" if line.startswith("-e ") else relative
-
-
-def _with_empty_tensorflows(inventory: Inventory, target: Target) -> tuple[Target, dict[str, bytes]]:
-    """Add-ons ask for TensorFlow by one of its names. Where the stack has another, an empty wheel answers.
-
-    Without it, the installer would lay a second TensorFlow over the first.
-    """
-    tensorflows = set(inventory.matrix.distributions)
-    asked: set[str] = set()
-    for name in inventory.installed.keys() - tensorflows:
-        asked |= inventory.needs_of(name) & tensorflows
-
-    pins, built = list(target.pins), {}
-    release = next(version for name, version in target.packages.items() if name in tensorflows) + EMPTY
-    for name in sorted(asked - target.packages.keys()):
-        # For this platform alone: elsewhere `==release` would match it, and prefer it to the real one.
-        file_name, content = wheels.build(name, release, {}, _WHEEL_TAGS[target.platform])
-        built[file_name] = content
-        pins.append(Pin(name, release, (wheels.sha256(content),)))
-    return replace(target, pins=tuple(pins)), built

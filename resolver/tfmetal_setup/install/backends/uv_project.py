@@ -199,7 +199,7 @@ class UvProject(Backend):
 
     def stack_for(self, plan: Plan, request: Request) -> tuple[Stack, Gpus]:
         """The team's stack. An Intel Mac's own plan may be the older one that it gets from that."""
-        gpus = gpus_for(request, plan)
+        gpus = gpus_for(replace(plan, request=request))
         if self._written is None:
             return plan.stack, gpus
         stack, written_gpus = self._written

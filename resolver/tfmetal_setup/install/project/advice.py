@@ -14,7 +14,8 @@ from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install.project import Project
 from tfmetal_setup.install.project.listing import GROUP
-from tfmetal_setup.install.team import Team, installed_stack, platform_marker
+from tfmetal_setup.install.team import Team, installed_stack
+from tfmetal_setup.matrix.lock import platform_marker
 from tfmetal_setup.planning.planner import Plan
 from tfmetal_setup.util.logs import logger
 
@@ -22,10 +23,11 @@ from tfmetal_setup.util.logs import logger
 def advise(project: Project, inventory: Inventory) -> None:
     """Give the lines that keep the stack and the guard in the environment, until the project has them."""
     try:
-        plan, team = installed_stack(inventory)
+        plan = installed_stack(inventory)
     except UsageError as error:
         logger.debug("No lines for %s: %s", project.file, error.message)
         return
+    team = Team.for_plan(plan)
     text = project.file.read_text(encoding="utf-8", errors="replace")
     wheel = team.guard_wheel
     if f"=={team.stack.tensorflow}" in text and (wheel is None or wheel.file_name in text):

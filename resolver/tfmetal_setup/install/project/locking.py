@@ -14,8 +14,9 @@ from tfmetal_setup.install.project import editing, pyproject
 from tfmetal_setup.install.project.draft import Draft
 from tfmetal_setup.install.project.lockfile import Lockfile
 from tfmetal_setup.install.resolution import ConflictError
-from tfmetal_setup.install.team import WINDOWS, Target, Team, platform_marker
+from tfmetal_setup.install.team import Target, Team
 from tfmetal_setup.matrix import bounds
+from tfmetal_setup.matrix.lock import platform_marker
 from tfmetal_setup.planning.requirements import Line
 from tfmetal_setup.util import addresses
 
@@ -82,11 +83,8 @@ def _preferences(team: Team, own_lines: Sequence[Line], old: Lockfile, *, is_new
             pins=tuple(replace(pin, version=staying.get(pin.name, pin.version)) for pin in target.pins),
         )
 
-    targets = tuple(preferred(target) for target in team.targets if target.platform != WINDOWS)
-    pins = replace(team, targets=targets).pins(with_hashes=False)
-    not_windows = "sys_platform != 'win32'"
-    pins = [replace(pin, marker=pin.marker or not_windows) for pin in pins]
-    return [f"--upgrade-package={pin}" for pin in pins if pin.name not in left_out]
+    pins = replace(team, targets=tuple(map(preferred, team.targets))).pins()
+    return [f"--upgrade-package={replace(pin, hashes=())}" for pin in pins if pin.name not in left_out]
 
 
 def _unmet_bounds(team: Team, target: Target, locked: Lockfile) -> list[str]:

@@ -22,8 +22,9 @@ from tfmetal_setup.install.project.editing import (
     uv_settings,
 )
 from tfmetal_setup.install.project.listing import GROUP, Listing
-from tfmetal_setup.install.team import Target, Team, platform_marker
+from tfmetal_setup.install.team import Target, Team
 from tfmetal_setup.matrix import Matrix, Stack
+from tfmetal_setup.matrix.lock import platform_marker
 from tfmetal_setup.planning.requirements import GUARD
 from tfmetal_setup.util import wheels
 

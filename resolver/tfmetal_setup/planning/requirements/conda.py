@@ -7,7 +7,7 @@ import yaml
 
 from tfmetal_setup.planning.requirements import matchspec, pip
 from tfmetal_setup.planning.requirements.collector import Collector, Place
-from tfmetal_setup.util import schema
+from tfmetal_setup.util import addresses, schema
 
 MAX_LINES = 20_000
 
@@ -52,7 +52,7 @@ def read(collector: Collector, file: Path) -> None:
         here = _place_of(entry, place)
         with collector.checking("pip", here):
             if text := _text(entry).strip():
-                pip.read_line(collector, pip.expand_variables(text), here)
+                pip.read_line(collector, addresses.expand(text), here)
     from_pip = {line.name: line for line in lines[start:] if line.versions or line.url}
 
     # conda runs pip last, so where both lists give a version, pip's is the one that ends up installed.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tfmetal_setup.planning.requirements import matchspec
 from tfmetal_setup.planning.requirements.collector import Collector, Place, locate, require_printable
-from tfmetal_setup.util import schema
+from tfmetal_setup.util import addresses, schema
 
 MAX_LINES = 100_000
 
@@ -73,11 +73,6 @@ def read_line(collector: Collector, text: str, place: Place) -> None:
             collector.add(_HASH_OPTION.sub("", text), place, hashes=hashes)
 
 
-def expand_variables(text: str) -> str:
-    """Fill in each ${NAME} that is set, as pip does."""
-    return re.sub(r"\$\{([A-Z0-9_]+)\}", lambda match: os.environ.get(match[1], match[0]), text)
-
-
 def _read_option(collector: Collector, text: str, place: Place) -> None:
     option = _OPTION.fullmatch(text)
     name = _LONG_NAMES.get(option["name"], option["name"]) if option else text
@@ -124,6 +119,6 @@ def _logical_lines(lines: list[str]) -> Iterator[tuple[int, str]]:
         if line.endswith("\\"):
             continue
         if text := "".join(parts).strip():
-            yield first_number, expand_variables(text)
+            yield first_number, addresses.expand(text)
         first_number = number + 1
         parts = []

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from packaging.markers import default_environment
 
-from tfmetal_setup.planning.requirements import pip, tables
+from tfmetal_setup.planning.requirements import tables
 from tfmetal_setup.planning.requirements.collector import Collector, Place
 from tfmetal_setup.planning.requirements.tables import Table
-from tfmetal_setup.util import schema
+from tfmetal_setup.util import addresses, schema
 
 # Every other table is a category of packages, such as dev-packages.
 _NOT_CATEGORIES = ("source", "packages", "requires", "scripts", "pipenv")
@@ -19,7 +19,7 @@ def read(collector: Collector, file: Path) -> None:
     place = Place.of(file)
 
     for position, source in enumerate(tables.tables(document, "source")):
-        collector.add_index(pip.expand_variables(tables.text(source, "url")), is_default=position == 0)
+        collector.add_index(addresses.expand(tables.text(source, "url")), is_default=position == 0)
     if tables.table(document, "pipenv").get("allow_prereleases"):
         collector.add_source("--pre")
     requires = tables.table(document, "requires")
@@ -47,7 +47,7 @@ def _add(collector: Collector, name: str, entry: Table, place: Place) -> None:
     # A marker may be written as a key of its own: sys_platform = "== 'darwin'".
     markers = [f"{key} {tables.text(entry, key)}" for key in _MARKER_NAMES if key in entry]
     markers.append(tables.text(entry, "markers"))
-    address = pip.expand_variables(tables.location(entry))
+    address = addresses.expand(tables.location(entry))
     text = tables.requirement(name, tables.texts(entry, "extras"), versions, address, markers)
     is_editable = bool(entry.get("editable")) and address.startswith("file:")
     collector.add(text, place, editable=is_editable)

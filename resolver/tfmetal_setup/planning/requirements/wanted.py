@@ -15,12 +15,19 @@ from packaging.tags import Tag
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from tfmetal_setup.machine import PLATFORMS, Machine
 from tfmetal_setup.matrix import minor
 from tfmetal_setup.planning import ranges
 from tfmetal_setup.redaction import redact
 
 GUARD = "tfmetal-guard"
+
+_PLATFORM_TAGS = {
+    "apple-silicon": r"macosx_.*_(arm64|universal2)",
+    "intel": r"macosx_.*_(x86_64|universal2?|intel)",
+    "linux": r"(many)?linux.*_x86_64",
+    "linux-arm": r"(many)?linux.*_aarch64",
+    "windows": "win_amd64",
+}
 
 
 @dataclass(frozen=True)
@@ -40,20 +47,20 @@ class Wheel:
             return None
         return cls(name, version, tags)
 
-    def is_for(self, machine: Machine) -> bool:
-        system, processor = PLATFORMS[machine.platform]
-        if system == "darwin":
-            pattern = rf"any|macosx_.*_({processor}|universal2?|intel)"
-        else:
-            pattern = rf"any|\w*linux.*_{processor}"
-        return any(re.fullmatch(pattern, tag.platform) for tag in self.tags)
+    def is_for(self, platform: str) -> bool:
+        return any(
+            tag.platform == "any" or re.fullmatch(_PLATFORM_TAGS[platform], tag.platform) for tag in self.tags
+        )
 
     def runs_on(self, python: Version) -> bool:
         for tag in self.tags:
             built_for = re.fullmatch(r"cp3(\d+)", tag.interpreter)
-            if not built_for or int(built_for[1]) == python.minor:
+            is_this = tag.interpreter == f"cp3{python.minor}" and not tag.abi.endswith(
+                "t"
+            )  # t: free-threaded
+            if is_this or tag.interpreter.startswith("py"):
                 return True
-            if tag.abi == "abi3" and int(built_for[1]) < python.minor:
+            if built_for and tag.abi == "abi3" and int(built_for[1]) <= python.minor:
                 return True
         return False
 
