@@ -43,7 +43,10 @@ def run(arguments: list[str]) -> int:
         failure = error
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "tfmetal-setup"
-        failure = UsageError("usage", error.format_message(), f"See `{command} --help`.")
+        hint = f"See `{command} --help`."
+        if command.endswith(" compare") and isinstance(error, click.NoSuchOption):
+            hint = f"If it is the script's option: tfmetal-setup compare ENV SCRIPT -- {error.option_name}"
+        failure = UsageError("usage", error.format_message(), hint)
     except click.Abort as error:
         failure = _interrupted(error.__cause__)
     own_arguments = itertools.takewhile(lambda argument: argument != "--", arguments)  # then a script's

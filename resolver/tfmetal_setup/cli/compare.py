@@ -9,19 +9,7 @@ from tfmetal_setup.cli import options, text
 from tfmetal_setup.cli.output import show
 
 
-class _Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            hint = (
-                f"Put a script's options after `--`: tfmetal-setup compare ENV SCRIPT -- {error.option_name}"
-            )
-            raise api.UsageError("usage", error.format_message(), hint) from None
-
-
 @click.command(
-    cls=_Command,
     epilog=options.examples(
         "compare myenv train.py",
         "compare myenv train.py -- --batch-size 64",

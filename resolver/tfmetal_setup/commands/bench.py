@@ -1,11 +1,11 @@
 """Is the GPU worth it here? Time training on the CPU, on the GPU as installed, and on it with the guard."""
 
-import contextlib
 import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,10 +27,7 @@ TIE = 1.1  # times closer than this ratio are within the noise
 
 _MIN_TURNS = 3
 _SWITCHES = ("TFMETAL_GUARD", "TFMETAL_FUSE")  # the bench times both sides of these itself
-_REPORTED_PACKAGES = (
-    *("tensorflow", "tensorflow-macos", "tensorflow-cpu", "tensorflow-metal"),
-    *("keras", "tf-keras"),
-)
+_REPORTED = ("tensorflow", "tensorflow-macos", "tensorflow-cpu", "tensorflow-metal", "keras", "tf-keras")
 
 
 @dataclass(frozen=True)
@@ -94,9 +91,9 @@ def measure(
     for model, share in shares.items():
         logger.info("Timing %s", model)
         deadline += seconds * share / sum(shares.values())
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             trainers = {
-                name: stack.enter_context(_start(env.python, model, variables, timeout))
+                name: _Trainer(stack.enter_context(_start(env.python, model, variables)), timeout)
                 for name, variables in setups.items()
             }
             # They warm up together. From here on, only one runs at a time.
@@ -107,7 +104,7 @@ def measure(
             _take_turns(trainers.values(), deadline)
         rows.append(_row(model, trainers, env.root))
 
-    packages = {name: version for name, version in env.versions().items() if name in _REPORTED_PACKAGES}
+    packages = {name: version for name, version in env.versions().items() if name in _REPORTED}
     held = report.anonymous(proved.why, env.root) if proved.device == "cpu" else None
     return Bench(tuple(rows), GPU in setups, guarded, str(machine.detect()), packages, proved.fused, held)
 
@@ -144,14 +141,12 @@ class _Trainer:
         return message
 
 
-@contextlib.contextmanager
-def _start(python: Path, model: str, setup: dict[str, str], timeout: float) -> Iterator[_Trainer]:
+def _start(python: Path, model: str, setup: dict[str, str]) -> AbstractContextManager[launcher.Child]:
     """The user's own TensorFlow settings stay, since they are part of what is being timed."""
     variables = {name: value for name, value in clean_environment().items() if name not in _SWITCHES}
     variables |= {"KERAS_BACKEND": "tensorflow", **setup}
     arguments = ["bench", model, setup["TFMETAL_DEVICE"]]
-    with launcher.launch(python, arguments, variables=variables, stdin=subprocess.PIPE) as child:
-        yield _Trainer(child, timeout)
+    return launcher.launch(python, arguments, variables=variables, stdin=subprocess.PIPE)
 
 
 def _take_turns(trainers: Collection[_Trainer], deadline: float) -> None:

@@ -97,14 +97,9 @@ def compare(
         answer, output = _run(env, command)
         if answer["kind"] == "failure":
             raise _read_failure(answer, output)
-        return Comparison(
-            models=tuple(_read_model(model, env) for model in answer["models"]),
-            coverage=answer["coverage"],
-            stopped=answer["stopped"],
-            failed=answer["failed"],
-            restored=tuple(map(Path, answer["restored"])),
-            log=log,
-        )
+        models = tuple(_read_model(model, env) for model in answer["models"])
+        ending = {key: answer[key] for key in ("coverage", "stopped", "failed")}
+        return Comparison(models=models, **ending, restored=tuple(map(Path, answer["restored"])), log=log)
 
 
 def _run(env: Environment, command: list[str]) -> tuple[launcher.Message, str]:

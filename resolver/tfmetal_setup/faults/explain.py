@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from tfmetal_setup.faults import Finding, Pattern, Phrases, catalogue, expand, fill, notebook, rules
 from tfmetal_setup.faults.failure import Failure
-from tfmetal_setup.faults.names import Name, sought
+from tfmetal_setup.faults.names import sought
 from tfmetal_setup.faults.transcript import Span, Transcript
 
 # A path counts only after a mark that shows where it starts: half of a wrapped one would be another folder.
@@ -41,9 +41,7 @@ def explain(text: str) -> tuple[Finding, ...]:
 @functools.cache
 def known_phrases() -> Phrases:
     """Every phrase that a pattern or a rule looks for."""
-    patterns = list(rules())
-    for fault in catalogue().values():
-        patterns += fault.patterns
+    patterns = [*rules(), *(pattern for fault in catalogue().values() for pattern in fault.patterns)]
     phrases = {*expand(["@tensorflow", "@other-software"])}
     for pattern in patterns:
         phrases.update(pattern.says, pattern.unless, *pattern.needs)
@@ -87,11 +85,7 @@ class Log:
         return matches
 
     def _try(self, pattern: Pattern, env: str | None) -> Match | None:
-        names: dict[str, str] = {}
-        if pattern.shows:
-            span, names = self._shown(pattern)
-        else:
-            span = self.text.find(pattern.says)
+        span, names = self._shown(pattern) if pattern.shows else (self.text.find(pattern.says), {})
         if not span or not self._in_context(pattern):
             return None
 
@@ -116,9 +110,8 @@ class Log:
         package = self.failure.raised_in(match)
         if rule.raised_in and package not in rule.raised_in:
             return None, {}
-        if rule.importing and self.failure.importing(match).isdisjoint(rule.importing):
-            return None, {}
-        if rule.not_importing and self.failure.importing(match).intersection(rule.not_importing):
+        importing = self.failure.importing(match)
+        if (rule.importing and importing.isdisjoint(rule.importing)) or importing & set(rule.not_importing):
             return None, {}
         if rule.loss_climbs and not self.failure.loss_climbs():
             return None, {}
@@ -129,7 +122,7 @@ class Log:
                 names[key.rstrip(string.digits)] = self.text.spelling(self.failure.span_of(match, key))
         if rule.found_in or rule.missing_from:
             name = sought(names)
-            if not _is_where_the_rule_says(name, rule):
+            if not (name.apis().issuperset(rule.found_in) and name.apis().isdisjoint(rule.missing_from)):
                 return None, {}
             names["name"] = name.written
             names["meant"] = name.respelt() if "{meant}" in rule.fix else ""
@@ -164,8 +157,3 @@ class Log:
         if _SYSTEM_PREFIX.fullmatch(path["root"]):
             return f"{path['root']}/bin/{path['lib'] or path['bin']}"
         return path["root"]
-
-
-def _is_where_the_rule_says(name: Name, rule: Pattern) -> bool:
-    apis = name.apis()
-    return apis.issuperset(rule.found_in) and apis.isdisjoint(rule.missing_from)

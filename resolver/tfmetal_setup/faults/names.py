@@ -34,11 +34,12 @@ class Name:
 
     def apis(self) -> set[str]:
         """The APIs that have it."""
-        return {api for api in _table() if self.name in _names(api, self.scope)}
+        return {api for api in load("names.toml") if self.name in _names(api, self.scope)}
 
     def respelt(self) -> str:
         """The name in the same module that was probably meant, or "" if none is like it."""
-        candidates = {name.lower(): name for api in _table() for name in sorted(_names(api, self.scope))}
+        names = [name for api in load("names.toml") for name in sorted(_names(api, self.scope))]
+        candidates = {name.lower(): name for name in names}
         likely = difflib.get_close_matches(self.name.lower(), candidates, n=1, cutoff=_LIKENESS)
         return candidates[likely[0]] if likely else ""
 
@@ -64,10 +65,6 @@ def _base_of(class_name: str) -> str:
     return ""
 
 
-def _table() -> dict[str, dict[str, str]]:
-    return load("names.toml")
-
-
 @functools.cache
 def _names(api: str, scope: str) -> frozenset[str]:
-    return frozenset(_table()[api].get(scope, "").split())
+    return frozenset(load("names.toml")[api].get(scope, "").split())

@@ -36,6 +36,7 @@ _PIECE = re.compile(rb"(?s).{1,%d}[^\x1b\n]{0,%d}" % (_BLOCK, _BLOCK))
 _FOLD = bytes.maketrans(f'{string.ascii_uppercase}"`'.encode(), f"{string.ascii_lowercase}''".encode())
 _LAYOUT = bytes([*range(33), *b"|#>\\", *range(127, 256)])
 _BORDER = re.compile(r"^ *+[│|] *+|(?<! ) *+[│|]$")
+_SPACE = re.compile(r"[^\S ]")
 _LINE_END = re.compile(rb"[\r\n]")
 
 
@@ -75,9 +76,7 @@ class Transcript:
     def surroundings(self, span: Span) -> tuple[str, str]:
         """The text before and after the start of `span`, joined as if each line had been wrapped."""
         at = self._offset(span[0])
-        before = self._text[max(0, at - _REACH) : at]
-        after = self._text[at : at + _REACH]
-        return _unwrap(before), _unwrap(after)
+        return _unwrap(self._text[max(0, at - _REACH) : at]), _unwrap(self._text[at : at + _REACH])
 
     def quote(self, span: Span) -> str:
         """The lines that hold `span`, shortened and safe to print."""
@@ -93,7 +92,7 @@ class Transcript:
 
     def _search(self, phrase: str) -> Span | None:
         head, tail = _halves(phrase)
-        if not (self._may_hold(head) and self._may_hold(tail)):
+        if len(self.squeezed) >= _SHORT_LOG and not (self._may_hold(head) and self._may_hold(tail)):
             return None
         start = self.squeezed.find(head)
         while start >= 0:
@@ -109,8 +108,6 @@ class Transcript:
 
     def _may_hold(self, text: bytes) -> bool:
         """Wherever the text stands in the log, the log has its words at one of these shifts."""
-        if len(self.squeezed) < _SHORT_LOG:
-            return True
         return any(self._words.issuperset(_words(text[shift:])) for shift in range(_WORD))
 
     def _offsets(self, span: Span) -> tuple[int, int]:
@@ -161,18 +158,12 @@ def _words(text: bytes) -> "memoryview[int]":
 
 @functools.cache
 def _words_in(phrases: Phrases) -> frozenset[int]:
-    words: set[int] = set()
-    for phrase in phrases:
-        for half in _halves(phrase):
-            for shift in range(_WORD):
-                words.update(_words(half[shift:]))
-    return frozenset(words)
+    halves = [half for phrase in phrases for half in _halves(phrase)]
+    return frozenset().union(*(_words(half[shift:]) for half in halves for shift in range(_WORD)))
 
 
 def _unwrap(text: bytes) -> str:
     """Join lines with nothing between them, and drop box borders and whatever does not print."""
-    joined = ""
-    for line in text.splitlines():
-        spaced = re.sub(r"\s", " ", line.decode(errors="ignore"))
-        joined += _BORDER.sub("", spaced)
-    return "".join(filter(str.isprintable, joined))
+    lines = (_SPACE.sub(" ", line.decode(errors="ignore")) for line in text.splitlines())
+    joined = "".join(_BORDER.sub("", line) for line in lines)
+    return joined if joined.isprintable() else "".join(filter(str.isprintable, joined))
