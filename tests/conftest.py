@@ -1,6 +1,5 @@
 import gc
 import os
-import shutil
 import sys
 
 import filelock
@@ -102,7 +101,7 @@ def gpu_matrix(twin, tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def _known_pythons(tmp_path_factory):
+def known_pythons(tmp_path_factory):
     """A cache of uv's with no package in it. Without it, uv would start each Python again in every test."""
     cache = tmp_path_factory.mktemp("uv-cache")
     uv("python", "list", "--only-installed", UV_CACHE_DIR=str(cache))
@@ -112,25 +111,7 @@ def _known_pythons(tmp_path_factory):
 
 
 @pytest.fixture
-def index(cwd, monkeypatch, _known_pythons):
+def index(cwd, monkeypatch, known_pythons):
     """The toy index and its matrix, as the only ones that the tool knows."""
-    shutil.copytree(_known_pythons, cwd / ".cache", dirs_exist_ok=True)
-    for name in [
-        name
-        for name in os.environ
-        if name.startswith(("UV_", "PIP_", "SSL_")) or name.lower().endswith("_proxy")
-    ]:
-        monkeypatch.delenv(name)
-    with toy.Index() as server:
-        monkeypatch.setenv("UV_DEFAULT_INDEX", server.url)
-        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-        monkeypatch.setenv("UV_HTTP_RETRIES", "0")
-        monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
-        monkeypatch.setenv("UV_CACHE_DIR", str(cwd / ".cache"))
-        monkeypatch.setenv("XDG_CACHE_HOME", str(cwd / ".cache"))
-        # Logs go under HOME on a Mac, and under XDG_STATE_HOME on Linux.
-        monkeypatch.setenv("HOME", str(cwd / ".state"))
-        monkeypatch.setenv("XDG_STATE_HOME", str(cwd / ".state"))
-        monkeypatch.setenv("TFMETAL_SETUP_MATRIX", str(toy.write_matrix(cwd / ".team")))
-        monkeypatch.setenv("TFMETAL_SETUP_PYTHON", sys.executable)
+    with toy.serving(cwd, monkeypatch, known_pythons) as server:
         yield server

@@ -46,17 +46,16 @@ def cli(*arguments, status=0, **options):
     Options of `subprocess.run` give it a process of its own. Without them it runs here, which is quicker.
     """
     words = [str(argument) for argument in arguments]
-    uses_descriptors = words[:1] in (["explain"], ["compare"])
-    if options or uses_descriptors:
+    if options:
         done = subprocess.run([*TOOL, *words], capture_output=True, text=True, **options)
     else:
-        done = _run_here(words)
+        done = run_here(words)
     assert status in (None, done.returncode), done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
 
 
-def _run_here(words):
+def run_here(words):
     with (
         contextlib.redirect_stdout(io.StringIO()) as stdout,
         contextlib.redirect_stderr(io.StringIO()) as stderr,

@@ -4,8 +4,11 @@ These stand in for TensorFlow only where the installer is under test, and never 
 """
 
 import base64
+import contextlib
 import hashlib
 import http.server
+import os
+import shutil
 import socketserver
 import sys
 import threading
@@ -52,8 +55,8 @@ LOCKS = {
 }
 
 
-def wheel(name, version, needs=()):
-    module = "tensorflow" if name.startswith("tensorflow") else name.replace("-", "_")
+def wheel(name, version, needs=(), module=None):
+    module = module or ("tensorflow" if name.startswith("tensorflow") else name.replace("-", "_"))
     info = f"{name.replace('-', '_')}-{version}.dist-info"
     code = f"__version__ = {version!r}\nmain = print\n".encode() + TENSORFLOW * (module == "tensorflow")
     head = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"]
@@ -93,6 +96,31 @@ distributions = ["tensorflow", "tensorflow-cpu"]
         )
     (folder / "matrix.toml").write_text(text)
     return folder / "matrix.toml"
+
+
+@contextlib.contextmanager
+def serving(folder, monkeypatch, uv_cache):
+    """Make a new index and its matrix the only ones that the tool knows, with all its files in `folder`."""
+    shutil.copytree(uv_cache, folder / ".cache", dirs_exist_ok=True)
+    for name in [
+        name
+        for name in os.environ
+        if name.startswith(("UV_", "PIP_", "SSL_")) or name.lower().endswith("_proxy")
+    ]:
+        monkeypatch.delenv(name)
+    with Index() as server:
+        monkeypatch.setenv("UV_DEFAULT_INDEX", server.url)
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+        monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+        monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
+        monkeypatch.setenv("UV_CACHE_DIR", str(folder / ".cache"))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
+        # Logs go under HOME on a Mac, and under XDG_STATE_HOME on Linux.
+        monkeypatch.setenv("HOME", str(folder / ".state"))
+        monkeypatch.setenv("XDG_STATE_HOME", str(folder / ".state"))
+        monkeypatch.setenv("TFMETAL_SETUP_MATRIX", str(write_matrix(folder / ".team")))
+        monkeypatch.setenv("TFMETAL_SETUP_PYTHON", sys.executable)
+        yield server
 
 
 class Index(http.server.ThreadingHTTPServer):

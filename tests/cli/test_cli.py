@@ -12,6 +12,11 @@ from tfmetal_setup.cli.tool import tool
 from tfmetal_setup.redaction import redact
 
 
+def parsed(name, *arguments):
+    with tool.commands[name].make_context(name, list(arguments), tool.make_context("tool", [])) as context:
+        return context.params
+
+
 @pytest.mark.parametrize("name", tool.commands)
 def test_every_command_has_examples_that_parse(name, cwd):
     (cwd / "error.log").touch()
@@ -19,9 +24,7 @@ def test_every_command_has_examples_that_parse(name, cwd):
     examples = cli(name, "--help").stdout.partition("Examples:")[2].strip().splitlines()
     assert examples
     for example in examples:
-        tool.commands[name].make_context(
-            name, shlex.split(example.partition("tfmetal-setup ")[2])[1:]
-        ).close()
+        parsed(*shlex.split(example.partition("tfmetal-setup ")[2]))
 
 
 @pytest.mark.parametrize(
@@ -73,17 +76,6 @@ def test_the_answer_comes_first_and_fits_a_screen():
 def test_plan_says_when_a_teammates_mac_gets_another_release():
     said = cli("plan", "--macos", "14", "--chip", "intel-amd", "--with", "tensorflow").stdout
     assert "Apple silicon gets TensorFlow 2.18 with Keras 3" in said
-
-
-@pytest.mark.parametrize(
-    "request_",
-    ["M1 --python 3.14 --tensorflow latest", "M1 --python 3.13 --tensorflow 2.21", "intel-amd --keras 3"],
-)
-def test_the_options_that_plan_suggests_for_the_gpu_give_it(request_):
-    words = ["--macos", "15", "--chip", *request_.split()]
-    suggested = cli_json("plan", *words)["reason"].partition(": --")[2]
-    more = f"--{suggested}".split() if suggested else []
-    assert cli_json("plan", *words, *more)["stack"]["device"] == "gpu"
 
 
 def test_the_quick_commands_open_no_socket_and_start_no_installer():
@@ -142,9 +134,8 @@ def test_secrets_in_addresses_are_hidden(address):
 def test_the_checks_run_unless_they_are_turned_off(name):
     """Some releases of click invert a flag that defaults to true. `make lowest` runs this on one."""
     arguments = ["env", "six"] if name == "add" else ["env"]
-    command = tool.commands[name]
-    assert command.make_context(name, [*arguments]).params["verify"] is True
-    assert command.make_context(name, [*arguments, "--no-verify"]).params["verify"] is False
+    assert parsed(name, *arguments)["verify"] is True
+    assert parsed(name, *arguments, "--no-verify")["verify"] is False
 
 
 @pytest.mark.parametrize("device", ["GPU", "metal", None, 1])

@@ -15,7 +15,7 @@ import pytest
 import standin
 import tfmetal_setup
 from gpu_twins import record_fused
-from support import MATRIX, TOOL, cli, cli_json, needs_standin, snapshot, wait_until
+from support import MATRIX, TOOL, cli, cli_json, needs_standin, run_here, snapshot, wait_until
 from tfmetal_guard.compare import notebook
 from tfmetal_setup import environment
 from tfmetal_setup.install import guard
@@ -130,8 +130,8 @@ def write_notebook(name, *sources):
 
 def failure(source, *arguments, **options):
     Path("train.py").write_text(source)
-    command = [*TOOL, "compare", "--json", PLAIN_ENV, "train.py", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, **options)
+    words = ["compare", "--json", PLAIN_ENV, "train.py", *arguments]
+    done = cli(*words, status=None, **options) if options else run_here(words)  # which allows a traceback
     return done, json.loads(done.stdout)
 
 

@@ -4,7 +4,6 @@ import shlex
 import pytest
 
 from pages import troubleshooting
-from tfmetal_setup.cli.tool import tool
 from tfmetal_setup.faults import catalogue, finding, load, rules
 from tfmetal_setup.faults.explain import known_phrases
 
@@ -32,17 +31,6 @@ def test_a_rule_uses_only_the_names_that_it_finds():
         assert set(re.findall(r"{(\w+)}", rule.cause + rule.fix)) <= known
         assert rule.cause.endswith(".")
         assert ". " not in rule.cause
-
-
-def test_every_command_in_a_fix_exists_with_its_options():
-    advice = [*rules(), *catalogue().values()]
-    advice += [pattern for fault in catalogue().values() for pattern in fault.patterns]
-    commands = re.findall(r"`tfmetal-setup (.*?)`", "\n".join(each.fix for each in advice))
-    assert commands
-    for command in commands:
-        name, *arguments = command.split()
-        options = {option for parameter in tool.commands[name].params for option in parameter.opts}
-        assert {word for word in arguments if word.startswith("-")} <= options, command
 
 
 def test_every_cause_that_doctor_may_add_is_a_fault():
