@@ -57,11 +57,26 @@ def gpu_is_visible() -> bool:
 
 
 @functools.lru_cache(maxsize=None)
+def gpu_kernels(op_type: str) -> list[Any]:
+    """The KernelDefs that can serve the GPU: the plugin's, then those that TensorFlow has for any device."""
+    # An op of a library that the program has loaded since is not in the table.
+    registered = _kernels_by_op().get(op_type) or kernels.get_registered_kernels_for_op(op_type).kernel
+    return [kernel for device in ("GPU", "DEFAULT") for kernel in registered if kernel.device_type == device]
+
+
+@functools.lru_cache(maxsize=None)
+def _kernels_by_op() -> dict[str, list[Any]]:
+    """Asking for one op's kernels searches them all, and a model has a hundred types of op."""
+    by_op: dict[str, list[Any]] = {}
+    for kernel in kernels.get_all_registered_kernels().kernel:
+        by_op.setdefault(kernel.op, []).append(kernel)
+    return by_op
+
+
+@functools.lru_cache(maxsize=None)
 def has_gpu_kernel(op_type: str, dtype: tf.DType) -> bool:
     """Whether the op can run on the GPU for values of this type. That depends on the plugin and on macOS."""
-    for kernel in kernels.get_registered_kernels_for_op(op_type).kernel:
-        if kernel.device_type not in ("GPU", "DEFAULT"):
-            continue
+    for kernel in gpu_kernels(op_type):
         constraints = [each for each in kernel.constraint if each.name in ("T", "dtype")]
         if all(dtype.as_datatype_enum in each.allowed_values.list.type for each in constraints):
             return True

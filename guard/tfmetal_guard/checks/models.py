@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Sequence
 
 import numpy as np
@@ -20,7 +21,7 @@ def train(model: tf.keras.Model, inputs: Array, callbacks: Sequence[object] = ()
         model.optimizer._create_all_weights(model.trainable_variables)
     else:
         model.optimizer.build(model.trainable_variables)
-    before = [weight.numpy() for weight in model.trainable_weights]
+    before = [zlib.crc32(_values(weight)) for weight in model.trainable_weights]
 
     labels = np.arange(len(inputs)) % model.output_shape[-1]
     history = model.fit(inputs, labels, batch_size=len(inputs) // 2, verbose=0, callbacks=list(callbacks))
@@ -28,14 +29,19 @@ def train(model: tf.keras.Model, inputs: Array, callbacks: Sequence[object] = ()
     loss = float(history.history["loss"][-1])
     if not np.isfinite(loss):
         raise Fault(f"the loss is {loss}")
-    for weight, old in zip(model.trainable_weights, before):
-        new = weight.numpy()
+    for weight, checksum in zip(model.trainable_weights, before):
+        new = _values(weight)
         name = getattr(weight, "path", weight.name)  # Keras 3's name is only "kernel"
         if not np.isfinite(new).all():
             raise Fault(f"training made {name} infinite or NaN")
-        if old.ndim > 1 and np.array_equal(old, new):
+        if new.ndim > 1 and zlib.crc32(new) == checksum:
             raise Fault(f"training did not change {name}")
     return loss
+
+
+def _values(weight: tf.Variable) -> Array:
+    """Without the second copy that `numpy()` makes. ResNet50 has 100 MB of weights."""
+    return np.asarray(memoryview(tf.convert_to_tensor(weight)))
 
 
 def _is_legacy(optimizer: tf.keras.optimizers.Optimizer) -> bool:

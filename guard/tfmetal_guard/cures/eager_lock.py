@@ -7,9 +7,9 @@ that argument goes through a channel that all threads share, and one thread can 
 from __future__ import annotations
 
 import tensorflow as tf
-from tensorflow.python.framework import kernels, op_def_registry
+from tensorflow.python.framework import op_def_registry
 
-from .. import ops
+from .. import ops, placement
 
 NAME = "eager-lock"
 CHECKS = ("threads",)
@@ -26,7 +26,4 @@ def _has_host_argument(op_type: str) -> bool:
         return False
     arguments = (*definition.input_arg, *definition.output_arg)
     numbers = {each.name for each in arguments if each.type not in (tf.resource, tf.variant, tf.string)}
-    for kernel in kernels.get_registered_kernels_for_op(op_type).kernel:
-        if kernel.device_type in ("GPU", "DEFAULT") and numbers.intersection(kernel.host_memory_arg):
-            return True
-    return False
+    return any(numbers.intersection(kernel.host_memory_arg) for kernel in placement.gpu_kernels(op_type))

@@ -8,7 +8,6 @@ import contextlib
 import io
 import json
 import os
-import shutil
 import subprocess
 import tempfile
 import time
@@ -22,8 +21,8 @@ from tfmetal_setup.util.process import clean_environment, ending, spawn
 
 Message = dict[str, Any]
 
-# The environment may have an older guard or none, so the command comes from a copy of this release's.
-# Under a name of its own, the copy leaves the installed guard to do what it does for any program.
+# The environment may have an older guard or none, so the command comes from this release's source.
+# Under a name of its own, that leaves the installed guard to do what it does for any program.
 PACKAGE = "tfmetal_tool"
 
 _KEPT_CHARACTERS = 200_000  # of the end of the output, for `explain`
@@ -125,8 +124,8 @@ def launch(
     variables = dict(clean_environment() if variables is None else variables)
     with tempfile.TemporaryDirectory(prefix="tfmetal-") as folder:
         code = Path(folder, "code")
-        ignored = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(GUARD_SOURCE, code / PACKAGE, ignore=ignored, copy_function=shutil.copyfile)
+        code.mkdir()
+        (code / PACKAGE).symlink_to(GUARD_SOURCE)
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), variables.get("PYTHONPATH")]))
 
         if cwd is None:

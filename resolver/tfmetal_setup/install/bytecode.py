@@ -15,7 +15,8 @@ from pathlib import Path
 
 import platformdirs
 
-from tfmetal_setup.environment import Environment
+from tfmetal_setup.environment import Environment, guard
+from tfmetal_setup.environment.metadata import Distribution
 from tfmetal_setup.matrix import lock
 from tfmetal_setup.util import process
 from tfmetal_setup.util.trees import link_tree
@@ -36,10 +37,14 @@ def sharing(env: Environment, pins: Sequence[lock.Pin], *, will_import: bool) ->
     save(env, pins)
 
 
+def _shared_packages(env: Environment, pins: Sequence[lock.Pin]) -> list[Distribution]:
+    installed = env.distributions()
+    return [installed[name] for name in (*(pin.name for pin in pins), guard.NAME) if name in installed]
+
+
 def _store(env: Environment, pins: Sequence[lock.Pin]) -> Path:
     """Files keep the time at which uv unpacked them, so a fresh download needs a fresh store."""
-    installed = env.distributions()
-    times = [(installed[pin.name].path / "METADATA").stat().st_mtime_ns for pin in pins]
+    times = [(package.path / "METADATA").stat().st_mtime_ns for package in _shared_packages(env, pins)]
     key = hashlib.sha256(f"{env.version}{times}{lock.text(pins)}".encode()).hexdigest()[:32]
     return platformdirs.user_cache_path("tfmetal-setup") / "bytecode" / key
 
@@ -63,13 +68,13 @@ def _compiling_ahead(env: Environment) -> contextlib.AbstractContextManager[obje
 
 
 def save(env: Environment, pins: Sequence[lock.Pin]) -> None:
-    """Keep the bytecode of the lock's own packages. A cache that cannot be written is no error."""
+    """Keep the bytecode of the lock's packages and the guard. A cache that cannot be written is no error."""
     store, installed = _store(env, pins), env.distributions()
     if store.exists() or any(str(installed[pin.name].version) != pin.version for pin in pins):
         return
     folders: set[str] = set()
-    for pin in pins:
-        folders.update(os.path.dirname(file) for file in installed[pin.name].files() if file.endswith(".py"))
+    for package in _shared_packages(env, pins):
+        folders.update(os.path.dirname(file) for file in package.files() if file.endswith(".py"))
     # The top folder holds other packages' bytecode too, and `..` leads out of site-packages.
     packages = [folder for folder in folders if folder and not folder.startswith("..")]
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -74,6 +75,7 @@ def install(env: Environment, matrix: Matrix, bridge: Bridge | None = None) -> N
     site_packages = env.site_packages
     wheel = build(matrix, bridge)
     origin = _keep(wheel)
+    saved_at = origin.stat().st_mtime
     remove(env)
 
     # Written here and not by uv, which would overwrite whatever is in the way.
@@ -92,6 +94,7 @@ def install(env: Environment, matrix: Matrix, bridge: Bridge | None = None) -> N
         path = site_packages / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
+        os.utime(path, (saved_at, saved_at))  # so that environments can share its bytecode
 
 
 def remove(env: Environment) -> None:
