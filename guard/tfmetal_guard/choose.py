@@ -41,7 +41,7 @@ class Situation(NamedTuple):
 
 @functools.lru_cache(maxsize=None)
 def catalogue() -> dict[str, Any]:
-    """faults.json: the plugin's known releases, the faults, and the module and check of each cure."""
+    """faults.json: the plugin's known releases, the faults, the cures, and the ops that none may move."""
     content: dict[str, Any] = json.loads(Path(__file__).with_name("faults.json").read_bytes())
     return content
 

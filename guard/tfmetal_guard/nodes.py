@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import uuid
-from typing import Any, Callable, Collection, Dict
+from typing import Any, Callable, Collection, Dict, Iterable
 
 import tensorflow as tf
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
 
 from . import graphs, placement
 
-Rewrite = Callable[[str, Dict[str, Any]], Any]  # as in ops.py
+# From the op's type and the arguments of `tf.raw_ops.<type>`, with tensors for inputs, to what that function
+# would return. NotImplemented leaves the op as it is.
+Rewrite = Callable[[str, Dict[str, Any]], Any]
 
 
 def complete_arguments(op_type: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -41,6 +44,32 @@ def arguments_of(op: Any) -> dict[str, Any]:
     definition = op_def_registry.get(op.type)
     arguments = dict(zip((each.name for each in definition.input_arg), op.inputs))
     return {**arguments, **{each.name: op.get_attr(each.name) for each in definition.attr}}
+
+
+def stored_shape(tensor: str, body: Iterable[Any], owner: Any) -> tf.TensorShape:
+    """The shape of a node's input, as far as it is stored. `owner` is the FunctionDef of `body`, if any."""
+    if owner is not None and "_input_shapes" in owner.attr:
+        for argument, shape in zip(owner.signature.input_arg, owner.attr["_input_shapes"].list.shape):
+            if argument.name == tensor:
+                return tf.TensorShape(shape)
+    producer = _producer(tensor, body)
+    if producer is None or "_output_shapes" not in producer.attr:
+        return tf.TensorShape(None)
+    shapes = map(tf.TensorShape, producer.attr["_output_shapes"].list.shape)
+    return functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes)  # of whichever output
+
+
+def stored_value(tensor: str, body: Iterable[Any]) -> Any:
+    """The value of a node's input, or None if it is not a constant."""
+    producer = _producer(tensor, body)
+    if producer is None or producer.op != "Const":
+        return None
+    return tf.make_ndarray(producer.attr["value"].tensor)
+
+
+def _producer(tensor: str, body: Iterable[Any]) -> Any:
+    name = tensor.partition(":")[0]
+    return next((node for node in body if node.name == name), None)
 
 
 def pin_in_functions(graph: Any, op_types: Collection[str]) -> None:

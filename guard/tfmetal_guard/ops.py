@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Iterable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,7 @@ from tensorflow.python.framework import op_def_library, op_def_registry
 from tensorflow.python.framework import ops as tf_ops
 
 from . import graphs, nodes, placement, seams
+from .nodes import Rewrite
 
 
 class Call(NamedTuple):
@@ -27,9 +28,6 @@ class Call(NamedTuple):
 
 
 Condition = Callable[[Call], bool]
-# From the op's type and the arguments of `tf.raw_ops.<type>`, with tensors for inputs, to what that function
-# would return. NotImplemented leaves the op as it is.
-Rewrite = Callable[[str, Dict[str, Any]], Any]
 
 _conditions: dict[str, list[Condition]] = {}  # by op type
 _eager_conditions: dict[str, list[Condition]] = {}
@@ -223,15 +221,9 @@ def _name_scope(name: str | None) -> Any:
 
 
 def _run_rewrite(function: Rewrite, op_type: str, arguments: dict[str, Any]) -> Any:
-    with _running(function):
-        return function(op_type, arguments)
-
-
-@contextlib.contextmanager
-def _running(function: Rewrite) -> Iterator[None]:
     before = _thread.running
     _thread.running = (*before, function)
     try:
-        yield
+        return function(op_type, arguments)
     finally:
         _thread.running = before

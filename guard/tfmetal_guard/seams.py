@@ -47,6 +47,8 @@ SEAMS = {
     "nn_ops.convolution_internal": _ALL,
     "gradient.Conv2D": _ALL,
     "nn._cpu_only": _KERAS_3,
+    # cures/variable_updates.py
+    "function_deserialization.fix_node_def": _ALL,
     # cures/ctc.py
     "ctc_ops.ctc_loss_dense": _ALL,
     "ctc_ops._ctc_loss_op_cudnn": _ALL,

@@ -18,7 +18,6 @@ The faults that it has shown are in compat_matrix.toml. These differences on 1.2
 - The LSTM drops its input bias, for which Keras passes zeros.
 - In inference, FusedBatchNormV3 writes only `y`. TensorFlow and Keras read the moving statistics in place of
   the rest.
-- The mean of no rows is 0, where the CPU gives NaN.
 - BiasAdd of rank 2 with channels first builds a graph whose shapes do not fit. TensorFlow refuses that call
   in a graph on any device.
 """

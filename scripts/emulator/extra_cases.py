@@ -148,8 +148,7 @@ def _corners() -> Iterator[Case]:
     yield case("BiasAddGrad", "NCHW, rank 2", out_backprop=signed(2, 2), data_format="NCHW")
     yield case("MatMul", "no inner dimension", a=signed(2, 0), b=signed(0, 2))
     yield case("L2Loss", "no rows", t=signed(0, 3))
-    for op in ("Mean", "Max"):
-        yield case(op, "no rows", input=signed(0, 3), reduction_indices=[0])
+    yield case("Max", "no rows", input=signed(0, 3), reduction_indices=[0])
 
 
 def every() -> Iterator[Case]:

@@ -204,7 +204,13 @@ class Plugin:
         value = self._attribute(name, status)
         items = value if isinstance(value, list) else [value]
         self._system.write(list_size, struct.pack("<i", len(value) if isinstance(value, list) else -1))
-        self._system.write(total_size, struct.pack("<i", sum(len(s) for s in items if isinstance(s, str))))
+        total = sum(len(item) for item in items if isinstance(item, (str, tuple)))  # a tuple is a shape
+        self._system.write(total_size, struct.pack("<i", total))
+
+    def TF_OpKernelConstruction_GetAttrTensorShape(
+        self, context: int, name: int, out: int, rank: int, status: int, *_: int
+    ) -> None:
+        self._system.put(out, *self._attribute(name, status)[:rank])
 
     def TF_OpKernelConstruction_GetAttrString(
         self, context: int, name: int, out: int, most: int, status: int, *_: int

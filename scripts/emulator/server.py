@@ -30,6 +30,8 @@ def _value_of(attribute: Any) -> Any:
         return [*attribute.list.i, *attribute.list.f, *strings]
     if kind == "s":
         return attribute.s.decode(errors="replace")
+    if kind == "shape":
+        return tuple(dimension.size for dimension in attribute.shape.dim)
     if kind == "type":
         return tf.as_dtype(attribute.type)
     return getattr(attribute, kind)

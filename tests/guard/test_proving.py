@@ -16,7 +16,6 @@ from tfmetal_guard.fast.kernels import KERNELS
 from tfmetal_guard.proving import check, proof, remedies, runner, worker
 from tfmetal_guard.proving.worker import Result, Setup
 from tfmetal_setup.checks import ids as tool_ids
-from tfmetal_setup.matrix.cures import CORE_OPS
 
 KNOWN_CURES = ["fusion-off", "xla-off"]
 GPU = Setup("gpu")
@@ -58,7 +57,6 @@ def failures(results):
 
 def test_the_tool_and_the_guard_agree_on_the_checks():
     assert (tool_ids.STARTUP, tool_ids.GATING, tool_ids.FULL) == (ids.STARTUP, ids.GATING, ids.FULL)
-    assert CORE_OPS == remedies.CORE_OPS
     assert {id for cure in choose.catalogue()["cures"].values() for id in cure["checks"]} <= set(ids.ALL)
 
 

@@ -23,6 +23,7 @@ FINDINGS = {
     "FusedBatchNormV3: another epsilon": "y is wrong, but only after the cases before it",
     "FusedBatchNormV3: rank 5": "refused: input must be 4-dimensional[2,2,2,2,7]",
     "Fill: 1e-07": "output is wrong, but only after the cases before it",
+    "Mean: no rows": "output is wrong",
     "TruncateDiv: one shape": "z is wrong",
     "Concat: axis 0 of rank 2": "refused: concat_dim tensor should be a scalar integer, but got shape [4,4]",
     "LeakyRelu: alpha=2.0": "activations is wrong",

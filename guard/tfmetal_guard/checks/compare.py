@@ -49,7 +49,7 @@ def difference(actual: Array, expected: Array, tolerance: float = TOLERANCE, flo
     expected = np.asarray(expected)
     if actual.shape != expected.shape:
         return f"has shape {actual.shape} instead of {expected.shape}"
-    is_equal = actual == expected
+    is_equal = (actual == expected) | ((actual != actual) & (expected != expected))  # or both are NaN
     if is_equal.all():
         return ""
     if actual.dtype.kind in "biu":

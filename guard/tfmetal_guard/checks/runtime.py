@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 
-from .compare import GRAPH, expect, modes
+from .compare import GRAPH, difference, expect, modes
 from .outcome import Fault
 from .values import Array, signed
 
@@ -35,6 +35,17 @@ def check_copies() -> str:
         for result, batch in zip(results, batches):
             expect("a tensor that crosses between devices", result, np.roll(batch, rounds, axis=1), mode)
     return "tensors arrive whole and in order between the devices, eagerly and in graph mode"
+
+
+def check_parallel_stack() -> str:
+    """TensorFlow splits this op into two of the plugin's, which write into one buffer."""
+    groups = [list(signed(3, 2, 4)), list(signed(2, 5))]
+    stack_each = modes(lambda groups: [tf.parallel_stack(group) for group in groups])[GRAPH]
+    for stacked, group in zip(stack_each(tf.nest.map_structure(tf.constant, groups)), groups):
+        wrong = difference(stacked, np.stack(group))
+        if wrong:
+            raise Fault(f"tf.parallel_stack {wrong}", ["ParallelConcat"])
+    return "tf.parallel_stack agrees with NumPy"
 
 
 def check_py_function() -> str:

@@ -7,10 +7,11 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import choose
+
 PASSES = ("forward", "backward", "update")
 
 _TIE = 1.1  # times closer than this ratio are within the noise
-_CORE_OPS = ("MatMul", "Conv2D", "BiasAdd", "Relu")  # with one of these on the CPU, the GPU gains nothing
 _VERDICTS = {True: "the GPU agrees with the CPU", False: "the GPU is WRONG", None: "cannot tell"}
 
 
@@ -115,7 +116,8 @@ class Result:
             return f"This matches the known fault {difference.fault}."
         if not difference.op or difference.needs_graph:
             return "Each op is right when it runs alone, so the fault is in how the graph is optimised."
-        if difference.op in _CORE_OPS or difference.op.startswith(("Cudnn", "Resource", "Assign")):
+        core_ops = choose.catalogue()["core_ops"]
+        if difference.op in core_ops or difference.op.startswith(("Cudnn", "Resource", "Assign")):
             return ""
         if _is_guarded():
             return f"To keep the rest on the GPU, pin that op to the CPU:\nTFMETAL_CPU_OPS={difference.op}"

@@ -13,9 +13,9 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework import ops as tf_ops
 from tensorflow.python.ops import resource_variable_ops
-from tensorflow.python.saved_model import save_context
+from tensorflow.python.saved_model import function_deserialization, save_context
 
-from .. import ops, placement
+from .. import ops, placement, seams
 
 NAME = "variable-updates"
 CHECKS = ("embedding", "slice-assignment", "update-kernels")
@@ -34,6 +34,7 @@ OPS = (
 _VALUE_ARGUMENTS = ("value", "updates", "grad", "delta")
 # Variables of other types are better off on the CPU, where their ops are.
 _GPU_TYPES = (tf.float32, tf.float16)
+_LOCK = "tfmetal_guard_updates"
 
 _avoided: set[str] = set()  # ops that have a kernel on the GPU, and must not use it
 
@@ -51,6 +52,13 @@ def apply() -> None:
     ops.rewrite(["ResourceGather", "ResourceGatherNd"], _gather_from_value, on_load=True)
     updates = [name for name in dir(tf.raw_ops) if name.startswith(OPS) and "Gather" not in name]
     ops.rewrite(updates, _update_a_copy, on_load=True)
+
+    # Loading gives each resource a name of its own, but live code may update the model's variables too.
+    @seams.wraps(function_deserialization, "fix_node_def")
+    def keep_one_lock(original: Any, node: Any, *args: Any, **kwargs: Any) -> None:
+        original(node, *args, **kwargs)
+        if node.op == "MutexV2" and node.attr["shared_name"].s.startswith(_LOCK.encode()):
+            node.attr["shared_name"].s = _LOCK.encode()
 
 
 def _needs_cure(op_type: str, arguments: dict[str, Any]) -> bool:
@@ -152,7 +160,7 @@ def _locked_update(op_type: str, dtypes: Sequence[tf.DType], options: Sequence[t
         arguments = {**dict(zip(ops.input_names(op_type), tensors)), **dict(options)}
         with tf_ops.colocate_with(None, ignore_existing=True):
             with placement.on_cpu(), tf.control_dependencies(tensors):
-                lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="tfmetal_guard_updates"))
+                lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name=_LOCK))
             with tf.control_dependencies([lock]):
                 writes = _read_update_and_write(op_type, arguments)
             with placement.on_cpu(), tf.control_dependencies(writes):

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Collection, Mapping, Sequence
 
+from .. import choose
 from ..checks import ids
 from .worker import Result, Setup
-
-# With one of these on the CPU, the environment would be a GPU environment in name only.
-CORE_OPS = ("MatMul", "Conv2D", "BiasAdd", "Relu")
 
 # The gradient reads the op's private buffers, so the two must be on one device.
 _BATCH_NORM = {"FusedBatchNormV3", "FusedBatchNormGradV3"}
@@ -46,7 +44,7 @@ def _narrow_cures(failure: Result, in_force: set[str], own_cures: Mapping[str, s
     if own_cure and own_cure not in in_force:
         return {own_cure}
     ops = set(failure.ops)
-    if ops.intersection(CORE_OPS):
+    if ops.intersection(choose.catalogue()["core_ops"]):
         return set()
     if ops & _BATCH_NORM:
         ops |= _BATCH_NORM

@@ -6,6 +6,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from tfmetal_setup.matrix import Matrix, When, kernels
+from tfmetal_setup.matrix.cures import CORE_OPS
 
 # These releases of TensorFlow fail to import with any release of the plugin that has a kernel table.
 _LOADS_NO_KNOWN_PLUGIN = ">=2.20"
@@ -25,6 +26,7 @@ def render(matrix: Matrix, cures: dict[str, dict[str, Any]]) -> bytes:
         "bridge": _bridge(matrix),
         "faults": faults,
         "cures": cures,
+        "core_ops": CORE_OPS,
     }
     return json.dumps(content, indent=2).encode() + b"\n"
 

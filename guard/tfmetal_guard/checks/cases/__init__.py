@@ -28,6 +28,7 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "activations": arithmetic.activations,
     "steep-leaky-relu": arithmetic.steep_leaky_relus,
     "arithmetic": arithmetic.arithmetic,
+    "empty-mean": arithmetic.empty_means,
     "types": arithmetic.types,
     "fill": arithmetic.fills,
     "sort": arithmetic.rankings,
@@ -55,7 +56,7 @@ NOT_COMPARED = {
         "ApplyAdadelta ApplyAdagrad ApplyAdagradV2 ApplyAdam ApplyCenteredRMSProp ApplyGradientDescent "
         "ApplyMomentum ApplyRMSProp ScatterNdAdd ScatterNdMax ScatterNdMin ScatterNdSub ScatterNdUpdate"
     ),
-    "It cannot be called by itself: TensorFlow makes it from `tf.parallel_stack` as a graph is built.": (
+    "TensorFlow makes it as a graph is built, so `parallel-stack` compares it through that function.": (
         "_ParallelConcatStart _ParallelConcatUpdate"
     ),
     "Its kernel asks for targets in float32, which the op does not take, so it never runs.": "InTopK",

@@ -129,6 +129,12 @@ def _reductions() -> Iterator[Case]:
         yield case(op, "no rows", input=signed(0, 3), reduction_indices=[0])
 
 
+def empty_means() -> Iterator[Case]:
+    """As of a loss whose mask keeps nothing."""
+    yield case("Mean", "no rows", input=signed(0, 3), reduction_indices=[0])
+    yield case("Mean", "no columns", input=signed(2, 0), reduction_indices=[-1], keep_dims=True)
+
+
 def fills() -> Iterator[Case]:
     for value in (1.5, -2.0, 0.0, 1e-7):
         yield case("Fill", str(value), dims=[2, 2], value=value)
