@@ -48,7 +48,6 @@ FAULTS = {
         ("skew:BiasAddGrad", "head", "backward"),
     ],
     "rnn": [
-        ("wrong-gru", "gru", "forward"),
         ("skew:CudnnRNNV3", "lstm", "forward"),
         ("skew:CudnnRNNBackpropV3", "gru", "backward"),
     ],

@@ -20,7 +20,7 @@ from packaging.version import Version
 import tfmetal_setup
 from audits import posing, twins
 from audits.common import AuditError, emulated_cures, emulated_plugin, standin
-from emulator import GRAPH_PASS_RELEASE, binaries, in_twin
+from emulator import binaries, in_twin
 from tfmetal_setup import environment
 from tfmetal_setup import matrix as matrices
 from tfmetal_setup.checks.runner import run_checks
@@ -45,9 +45,19 @@ _SHOWN_BY = {
     "cpu:second-epsilon": "epsilon",
     "cpu:seeded-random": "seeded-random",
     "cpu:steep-leaky-relu": "steep-leaky-relu",
+    "empty-mean": "empty-mean",
     "fusion-off": "dense-relu",
     "lstm-fallback": "lstm-mask-and-state",
     "variable-updates": "update-kernels",
+}
+# The other cures, after the reason that the emulator cannot show their faults.
+_NOT_SHOWN = {
+    "Macs have reported it, and it would lie in macOS": (
+        *("cpu:RandomStandardNormal", "cpu:RandomUniform", "cpu:RandomUniformInt", "cpu:TruncatedNormal"),
+        *("cpu:StridedSliceGrad", "cpu:TopKV2", "cpu:ctc", "cpu:wide-convolution", "half-precision-notice"),
+    ),
+    "It lies in TensorFlow, and the tests show it there": ("cpu:merged-ops", "eager-lock", "xla-off"),
+    "Its kernel does not run in the emulator": ("cpu:ResourceApplyCenteredRMSProp",),
 }
 
 
@@ -113,11 +123,13 @@ def _require_most_kernels(plugin: Version, ops_run: set[str]) -> None:
 
 def _can_be_shown(cure: str, stack: Stack) -> bool:
     if cure == "fusion-off":  # the bridge leaves the graph pass out
-        return str(emulated_plugin(stack)) == GRAPH_PASS_RELEASE and not stack.builds["apple-silicon"].bridge
+        return not stack.builds["apple-silicon"].bridge
     if cure == "cpu:TruncateDiv":  # older releases cannot truncate floats on the CPU either
         return stack.tensorflow >= Version("2.13")
     if cure == "cpu:RngReadAndSkip":  # on 2.19 the stand-in cannot reach a variable of integers
         return stack.id != "2.19"
+    if cure not in _SHOWN_BY and not any(cure in cures for cures in _NOT_SHOWN.values()):
+        raise AuditError(f"Name the check that fails without {cure} in _SHOWN_BY, or say why there is none.")
     return cure in _SHOWN_BY
 
 
@@ -125,7 +137,8 @@ def _require_faults_without_the_guard(env: Environment, cures: list[str]) -> Non
     """Otherwise a pass under the guard would prove nothing of the cures, or of the checks."""
     # The checks' processes inherit no variable of the guard's.
     (env.site_packages / "no_cures.pth").write_text('import os; os.environ["TFMETAL_GUARD"] = "0"\n')
-    with mock.patch.dict(os.environ, STANDIN_FAULTS=""):
+    # Where the plugin's own graph pass cannot run, the stand-in's makes the fused op for Apple's kernel.
+    with mock.patch.dict(os.environ, STANDIN_FAULTS="fused-relu"):
         checks = run_checks(
             env.python, "gpu", timeout=_TIMEOUT, only=sorted({_SHOWN_BY[cure] for cure in cures})
         )

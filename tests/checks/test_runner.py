@@ -239,9 +239,9 @@ def test_the_guard_of_release_0_2_is_checked_as_programs_get_it(gpu, faults):
         run_python(env.root, "from tfmetal_guard.fused import record; record.write(['adam'])")
         before = snapshot(env.root)
         faults("release")
-        checks = run_checks(env.python, "gpu", only=["fill", "dense-relu", "optimizer"])
+        checks = run_checks(env.python, "gpu", only=["epsilon", "dense-relu", "optimizer"])
         # This guard was made with one cure, for the dropped ReLU.
-        assert statuses(checks) == {"fill": "fail", "dense-relu": "pass", "optimizer": "pass"}
+        assert statuses(checks) == {"epsilon": "fail", "dense-relu": "pass", "optimizer": "pass"}
         assert status.read(env.python) == status.Status(fused=("adam",))
         assert snapshot(env.root) == before
     finally:

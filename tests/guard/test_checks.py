@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 import standin
 from support import ROOT, needs_standin
@@ -37,30 +38,33 @@ LAYERS += [
     ("skew:StatelessRandomNormalV2", "generator"),
 ]
 
-# The faults that Apple's plugin is known to have: the check that finds each, and the ops that it names.
-KNOWN = {
+# The faults of Apple's own code: the check that finds each in the emulator, and the ops that it names.
+EMULATED = {
+    "dense-relu": [],
+    "seeded-random": ["RandomStandardNormal", "RandomUniform", "TruncatedNormal"],
+    "generator": ["RngReadAndSkip"],
+    "random-integers": ["StatelessRandomUniformIntV2"],
+    "gru": [],
+    "lstm-mask-and-state": [],
+    "epsilon": ["FusedBatchNormV3"],
+    "batch-norm-3d": ["FusedBatchNormGradV3", "FusedBatchNormV3"],
+    "fill": ["Fill"],
+    "empty-mean": ["Mean"],
+    "steep-leaky-relu": ["LeakyRelu"],
+    "update-kernels": ["ResourceApplyAdagrad", "ResourceApplyAdagradV2", "ResourceApplyAdam"],
+}
+# The same for the stand-in's imitations.
+IMITATED = {
     ("fused-relu", "dense-relu"): [],
     ("rng-repeats", "random"): ["RandomUniform"],
-    ("seeded-repeats", "seeded-random"): ["RandomStandardNormal", "RandomUniform", "TruncatedNormal"],
-    ("generator-state", "generator"): ["RngReadAndSkip"],
-    ("stateless-int", "random-integers"): ["StatelessRandomUniformIntV2"],
     ("topk-16", "sort"): ["TopKV2"],
-    ("wrong-gru", "gru"): [],
-    ("ignored-mask", "lstm-mask-and-state"): [],
-    ("swapped-state-gradients", "lstm-mask-and-state"): [],
     ("stale-epsilon", "epsilon"): ["FusedBatchNormV3"],
-    ("rank5-batch-norm", "batch-norm-3d"): ["FusedBatchNormGradV3", "FusedBatchNormV3"],
-    ("stale-fill", "fill"): ["Fill"],
-    ("steep-leaky-relu", "steep-leaky-relu"): ["LeakyRelu"],
-    ("ignored-optimizer-flags", "update-kernels"): [
-        *("ResourceApplyAdagrad", "ResourceApplyAdagradV2", "ResourceApplyAdam")
-    ],
-    ("wrong-rmsprop", "update-kernels"): ["ResourceApplyRMSProp"],
     ("wrong-slice-gradient", "slice-gradient"): ["StridedSliceGrad"],
     ("wide-conv", "wide-convolution"): ["Conv2D"],
     ("ctc-nan", "ctc"): ["OneHot"],
 }
 UNREPORTED = {
+    ("skew:_ParallelConcatUpdate", "parallel-stack"): ["ParallelConcat"],
     ("late", "convolution"): None,
     ("late", "pooling"): ["MaxPool"],
     ("one-shape", "dense-relu"): ["Tanh"],
@@ -75,20 +79,26 @@ ROUNDING = ",".join(f"round:{op}" for op in OPS if op not in ("Relu6", "Max", "M
 LEFT_OUT = ("ctc", "threads", "save-load", "resnet50", "pandas-first", "exit")
 NUMERICAL = [id for id in ids.GATING if id not in LEFT_OUT]
 ROUNDED = [(ROUNDING, id) for id in NUMERICAL]
-SOUND = [("seeded-repeats", "random"), ("stale-epsilon", "batch-norm"), ("one-shape", "activations")]
+SOUND = [("stale-epsilon", "batch-norm"), ("one-shape", "activations")]
 
 
 @pytest.fixture(scope="module")
-def answer(make_twin, tmp_path_factory):
+def env(make_twin):
+    folder = make_twin("2.15")
+    standin.install(folder, "1.2.0")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def answer(env):
+    plan = [*map(broken, OPS), *ONE_OUTPUT, *FUSIONS, *LAYERS, *IMITATED, *UNREPORTED, *SOUND, *ROUNDED]
+    # An op that the plugin lacks gets a kernel if a fault names it at start-up.
+    return switch_faults(env, plan, STANDIN_FAULTS="round:Elu")
+
+
+def switch_faults(env, plan, **variables):
     """What switch_faults.py prints, with its faults by (faults, check id)."""
-    env = make_twin("2.15")
-    standin.install(env, "1.2.0")
-    plan = [*map(broken, OPS), *ONE_OUTPUT, *FUSIONS, *LAYERS, *KNOWN, *UNREPORTED, *SOUND, *ROUNDED]
-    variables = {
-        "STANDIN_FAULTS": "round:Elu",  # an op that the plugin lacks gets a kernel if a fault names it now
-        "KERAS_HOME": str(tmp_path_factory.mktemp("checks")),
-        "PYTHONPATH": str(ROOT / "guard"),
-    }
+    variables |= {"KERAS_HOME": str(env.parent), "PYTHONPATH": str(ROOT / "guard")}
     command = [env / "bin/python", Path(__file__).with_name("programs") / "switch_faults.py"]
     done = subprocess.run(
         command, input=json.dumps(plan), env=clean_environment() | variables, text=True, capture_output=True
@@ -133,16 +143,22 @@ def test_a_wrong_op_fails_the_programs_that_use_it(answer, step):
     assert "instead of" in answer["faults"][step][0]["detail"]
 
 
-@pytest.mark.parametrize(("step", "ops"), (KNOWN | UNREPORTED).items())
+@pytest.mark.parametrize(("step", "ops"), (IMITATED | UNREPORTED).items())
 def test_a_fault_fails_a_gating_check_that_names_its_ops(answer, step, ops):
     assert step[1] in ids.GATING
     assert named(answer, step) == ops
     assert not any(fault["may_be_chance"] for fault in answer["faults"][step])
 
 
+def test_each_fault_of_apples_kernels_fails_a_gating_check_that_names_its_ops(env, apples_kernels):
+    assert set(EMULATED) <= set(ids.GATING)
+    found = switch_faults(env, [("", id) for id in EMULATED], **apples_kernels(Version("1.2.0")))
+    assert {id: named(found, ("", id)) for id in EMULATED} == EMULATED
+
+
 def test_every_fault_of_the_stand_in_is_among_them():
     modelled = {*standin.faults_of("0.5.0"), *standin.faults_of("1.2.0")}
-    assert modelled - {"mac-xla-error"} == {fault for fault, _id in KNOWN}
+    assert modelled - {"mac-xla-error"} == {fault for fault, _id in IMITATED}
 
 
 @pytest.mark.parametrize("step", [*SOUND, *ROUNDED], ids=lambda step: step[1])

@@ -44,7 +44,6 @@ FAULTY = {
     "dense/zero:AssignSubVariableOp": ("first", "update", "AssignSubVariableOp"),
     "convolutional/skew:Conv2DBackpropFilter": ("block/conv", "backward", "Conv2DBackpropFilter"),
     "convolutional/nan:MaxPool": ("pool", "forward", "MaxPool"),
-    "recurrent/wrong-gru": ("gru", "forward", "wrong-gru"),
     "recurrent/skew:CudnnRNN,skew:CudnnRNNV3": ("gru", "forward", "wrong-gru"),
     "recurrent/skew:TanhGrad": ("simple", "backward", "TanhGrad"),
     "own_loop/fused-relu": ("hidden", "forward", "dropped-relu"),

@@ -1,4 +1,4 @@
-"""Unmodified programs on real TensorFlow and the faulty stand-in, with the guard and without it."""
+"""Unmodified programs on real TensorFlow and Apple's emulated kernels, with the guard and without it."""
 
 import functools
 import json
@@ -36,6 +36,7 @@ EVERYWHERE = [
     "simplified_arithmetic",
     "slices_of_every_form",
     "concurrent_updates",
+    "concurrent_updates_saved",
     "updates_saved",
     "lstm_gradient_penalty",
     "seeded_draws",
@@ -55,6 +56,8 @@ EVERYWHERE = [
     "imported_graphs",
     "two_epsilons",
     "fine_fill",
+    "empty_mean",
+    "matrix_of_indices",
     "steep_leaky_relu",
 ]
 ON_1_2_0 = [
@@ -80,7 +83,7 @@ BROKEN = {
     ],
 }
 # Those that are right without it, and must stay so.
-ALWAYS_SOUND = ["lstm_saved", "lstm_signature", "stateful_loop", "matrix_of_indices", "fused_seams"]
+ALWAYS_SOUND = ["lstm_saved", "lstm_signature", "stateful_loop", "fused_seams"]
 SOUND = {
     "2.9": [*ALWAYS_SOUND, "ctc_dense_labels", "eager_threads"],
     "2.15": [*ALWAYS_SOUND, "xla_fit", "sorting", "lstm"],
@@ -114,10 +117,11 @@ class Run:
 
 
 class Mac:
-    """A twin with the stand-in, all the faults of its plugin, and the guard."""
+    """A twin with the guard and the stand-in, which imitates the faults that the emulator cannot show."""
 
-    def __init__(self, folder, stack):
+    def __init__(self, folder, stack, apples_kernels):
         standin.install(folder)
+        self._apples_kernels = functools.partial(apples_kernels, standin.plugin_of(folder))
         self.env = environment.find(folder)
         self.stack = stack
         guard.install(self.env, MATRIX)
@@ -140,20 +144,22 @@ class Mac:
     @functools.cached_property
     def guarded(self):
         assert self.on_cpu  # it saves the models that the others load
-        return self.run("scenarios.py", "guard", *BROKEN[self.stack], *SOUND[self.stack], *ONLY_GUARDED)
+        names = [*BROKEN[self.stack], *SOUND[self.stack], *ONLY_GUARDED]
+        return self.run("scenarios.py", "guard", *names, **self._apples_kernels())
 
     @functools.cached_property
     def unguarded(self):
         assert self.on_cpu
-        return self.run("scenarios.py", "bare", *BROKEN[self.stack], TFMETAL_GUARD="0").results
+        variables = self._apples_kernels() | {"TFMETAL_GUARD": "0"}
+        return self.run("scenarios.py", "bare", *BROKEN[self.stack], **variables).results
 
     def agrees(self, name, result):
         return result == pytest.approx(self.on_cpu[name], rel=1e-4, abs=1e-5)
 
 
 @pytest.fixture(scope="module")
-def mac(make_twin):
-    return functools.cache(lambda stack: Mac(make_twin(stack), stack))
+def mac(make_twin, apples_kernels):
+    return functools.cache(lambda stack: Mac(make_twin(stack), stack, apples_kernels))
 
 
 def by_stack(table):
@@ -173,7 +179,7 @@ def test_under_the_guard_it_gives_what_a_cpu_gives(mac, stack, name):
 
 @pytest.mark.parametrize("stack", ["2.15", "2.18"])
 def test_the_dropped_relu_is_the_reported_one(mac, stack):
-    assert set(mac(stack).unguarded["dense_relu"]) == {-11, 11}
+    assert set(mac(stack).unguarded["dense_relu"][:-1]) == {-11}  # the last is a loss
     assert set(mac(stack).on_cpu["dense_relu"]) == {0}
 
 

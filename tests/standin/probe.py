@@ -90,25 +90,6 @@ def unseeded_draws():
     return differ(lambda: tf.raw_ops.RandomUniform(shape=[4], dtype=tf.float32))
 
 
-@experiment("seeded-repeats")
-def seeded_draws():
-    return differ(lambda: tf.raw_ops.TruncatedNormal(shape=[4], dtype=tf.float32, seed=1))
-
-
-@experiment("generator-state")
-def generator():
-    draws = []
-    for device in ("GPU", "CPU"):
-        with tf.device(device):
-            draws.append(tf.random.Generator.from_seed(1).normal([4]))
-    return np.array_equal(*draws)
-
-
-@experiment("stateless-int")
-def bounded_integers():
-    return tf.random.stateless_uniform([], [1, 2], 3, 4, tf.int32).numpy() == 3
-
-
 @experiment("topk-16")
 def top_20():
     return agrees(lambda x: tf.math.top_k(x, 20).values, normal(2, 30))
@@ -126,15 +107,6 @@ def many_filters():
     )
 
 
-@experiment("rank5-batch-norm")
-def batch_norm_of_volumes():
-    def normalize(x):
-        arguments = {"scale": [1.0], "offset": [0.0], "mean": [], "variance": []}
-        return tf.raw_ops.FusedBatchNormV3(x=x, data_format="NDHWC", **arguments)[0]
-
-    return agrees(normalize, normal(2, 2, 2, 2, 1))
-
-
 @experiment("ctc-nan")
 def padded_ctc_labels():
     with tf.device("GPU"):
@@ -149,45 +121,6 @@ def second_epsilon():
         return [tf.raw_ops.FusedBatchNormV3(epsilon=epsilon, **arguments)[0] for epsilon in (0.001, 0.5)][1]
 
     return agrees(normalize, normal(3, 2, 2, 1))
-
-
-@experiment("stale-fill")
-def tiny_fill():
-    with tf.device("GPU"):
-        return tf.fill([2], 0.0)[0].numpy() < tf.fill([2], 1e-7)[0].numpy()
-
-
-@experiment("steep-leaky-relu")
-def steep_slope():
-    return agrees(lambda x: tf.nn.leaky_relu(x, 2.0), normal(4))
-
-
-def updates_agree(op, variable_names, scalar_names, **flags):
-    scalars = dict.fromkeys(scalar_names.split(), 0.25)
-    results = []
-    for device in ("GPU", "CPU"):
-        with tf.device(device):
-            variables = {name: tf.Variable(1.0) for name in variable_names.split()}
-            handles = {name: variable.handle for name, variable in variables.items()}
-            op(**handles, **scalars, **flags)
-            results.append(variables["var"].numpy())
-    return np.allclose(*results)
-
-
-@experiment("ignored-optimizer-flags")
-def nesterov_adam():
-    scalars = "beta1_power beta2_power lr beta1 beta2 epsilon grad"
-    return updates_agree(tf.raw_ops.ResourceApplyAdam, "var m v", scalars, use_nesterov=True)
-
-
-@experiment("ignored-optimizer-flags")
-def frozen_adagrad():
-    return updates_agree(tf.raw_ops.ResourceApplyAdagrad, "var accum", "lr grad", update_slots=False)
-
-
-@experiment("wrong-rmsprop")
-def rmsprop():
-    return updates_agree(tf.raw_ops.ResourceApplyRMSProp, "var ms mom", "lr rho momentum epsilon grad")
 
 
 def recurrent(mode, gates):
@@ -228,18 +161,13 @@ def recurrent(mode, gates):
     return agrees(fused, *arguments, on_cpu=plain)
 
 
-@experiment("wrong-gru")
+@experiment("skew:CudnnRNNV3")
 def gru():
     return recurrent("gru", 3)
 
 
-@experiment("swapped-state-gradients")
+@experiment("skew:CudnnRNNBackpropV3")
 def lstm():
-    return recurrent("lstm", 4)
-
-
-@experiment("ignored-mask")
-def masked_lstm():
     return recurrent("lstm", 4)
 
 

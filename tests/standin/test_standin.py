@@ -13,7 +13,6 @@ from tfmetal_setup import matrix
 from tfmetal_setup.util import process
 
 FOLDER = Path(standin.__file__).parent
-REFUSALS = {"bounded_integers": "minval must be 0-D", "batch_norm_of_volumes": "input must be 4-dimensional"}
 
 
 @needs_standin
@@ -29,12 +28,9 @@ def test_each_fault_spoils_an_experiment_that_is_right_without_it(make_twin, tmp
     assert done.returncode == 0, done.stderr[-3000:]
     results = json.loads(done.stdout)
 
-    if faults:
-        assert results["experiments"].pop("bounded_integers") == ["right", "right"]  # on the CPU
-    assert len(results["experiments"]) > 20
+    assert len(results["experiments"]) > 10
     for name, (sound, faulty) in results["experiments"].items():
-        assert sound == "right", name
-        assert REFUSALS.get(name, "wrong") in faulty, name
+        assert (sound, faulty) == ("right", "wrong"), name
     assert results["placed"] == {
         "Sigmoid float32": True,
         "Sigmoid float64": False,

@@ -208,10 +208,13 @@ def seeded_draws():
     draws = [tf.random.uniform, tf.random.normal, tf.random.truncated_normal]
 
     def draw():
-        return [draw([4], seed=1) for draw in draws], dropout(tf.ones(8), training=True)
+        return [draw([4], seed=1) for draw in draws]
+
+    def drop():
+        return dropout(tf.ones(64), training=True)
 
     in_graph = graph(draw)
-    return draw(), draw(), in_graph(), in_graph()
+    return draw(), draw(), in_graph(), in_graph(), differ(drop), differ(graph(drop))
 
 
 def unseeded_draws():
@@ -221,13 +224,19 @@ def unseeded_draws():
     return differ(draw), differ(graph(draw))
 
 
+def next_state(generator):
+    """What the next draw starts from. The draw itself is the GPU's own, and need not be the CPU's."""
+    generator.normal([4])
+    return generator.skip(1)
+
+
 def generator():
     module = tf.Module()
     module.generator = tf.random.Generator.from_seed(1)
-    module.draw = graph(lambda: module.generator.normal([4]), input_signature=[])
+    module.draw = graph(lambda: next_state(module.generator), input_signature=[])
     tf.saved_model.save(module, f"{SIDE}/generator")
     loaded = tf.saved_model.load("cpu/generator")
-    return module.generator.normal([4]), module.draw(), loaded.draw(), loaded.draw()
+    return next_state(module.generator), module.draw(), loaded.draw(), loaded.draw()
 
 
 def generator_copies():
@@ -237,7 +246,7 @@ def generator_copies():
     strategy = tf.distribute.MirroredStrategy()
     with strategy.scope():
         mirrored = tf.random.Generator.from_seed(1)
-    return [each.normal([2]) for each in copies], strategy.run(lambda: mirrored.normal([2]))
+    return [next_state(each) for each in copies], strategy.run(lambda: next_state(mirrored))
 
 
 def augmentation():
@@ -557,6 +566,23 @@ def simplified_arithmetic():
     return [tf.cast(graph(formulas)(x), tf.float32) for x in inputs]
 
 
+def empty_mean():
+    """A mask may keep nothing, and only the run can tell."""
+
+    def masked_mean(x, limit):
+        return tf.reduce_mean(tf.boolean_mask(x, x > limit))
+
+    module = tf.Module()
+    module.serve = graph(masked_mean, input_signature=[tf.TensorSpec([4]), tf.TensorSpec([])])
+    tf.saved_model.save(module, f"{SIDE}/mean")
+    results = []
+    for function in (masked_mean, module.serve, load_function("cpu/mean")):
+        for limit in map(tf.constant, (0.15, 9.0)):
+            results.append(with_gradients(lambda x: function(x, limit))(tf.constant(values(4))))  # noqa: B023
+    results.append(both_modes(lambda x: tf.reduce_mean(x, axis=-1), values(2, 0)))
+    return [np.nan_to_num(each, nan=-7) for each in tf.nest.flatten(results)]
+
+
 def steep_leaky_relu():
     return both_modes(with_gradients(lambda x: tf.nn.leaky_relu(x, 2)), values(8))
 
@@ -621,6 +647,27 @@ def concurrent_updates():
     return table.numpy()[:, 0], halves.numpy()[:, 0], counter.numpy()[:2], in_session
 
 
+def concurrent_updates_saved():
+    """A loaded function and live code update one variable."""
+
+    def descend(variable):
+        tf.raw_ops.ResourceApplyProximalGradientDescent(
+            var=variable.handle, alpha=1.0, l1=0.0, l2=0.0, delta=-tf.ones(5000), use_locking=True
+        )
+
+    def work(number):
+        for _ in range(25):
+            loaded.serve() if number % 2 else descend(loaded.counter)
+
+    module = tf.Module()
+    module.counter = tf.Variable(tf.zeros(5000))
+    module.serve = graph(lambda: descend(module.counter), input_signature=[])
+    tf.saved_model.save(module, f"{SIDE}/counter")
+    loaded = tf.saved_model.load("cpu/counter")
+    in_four_threads(work)
+    return loaded.counter.numpy()[:2]
+
+
 def eager_threads():
     def work(number):
         for _ in range(100):
@@ -667,8 +714,6 @@ def variables_of_other_types():
 
 
 def matrix_of_indices():
-    """Only Apple's own kernels fail these: `python -m emulator run -- pytest ...` shows it."""
-
     def use(rows):
         variable.scatter_add(tf.IndexedSlices(tf.constant(values(2, 2, 4)), rows))
         return tf.raw_ops.ResourceGather(

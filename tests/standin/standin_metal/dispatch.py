@@ -47,8 +47,8 @@ def run(kernel, context):
 
 
 def _plain_inputs(call):
-    """The inputs of an op that takes no variable's handle."""
-    if "Resource" in call.op or "Variable" in call.op or call.op.startswith("Rng"):
+    """The inputs of an op that updates none of them."""
+    if "Resource" in call.op or "Variable" in call.op or call.op.startswith(("Rng", "_ParallelConcat")):
         return []
     return [call.input(index) for index in range(call.input_count)]
 

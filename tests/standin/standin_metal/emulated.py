@@ -81,5 +81,7 @@ def run(call):
         return
     types = [dtypes.as_dtype(type_code).as_numpy_dtype for _, type_code in outputs]
     call.set_outputs(*[_array(*result, dtype) for result, dtype in zip(results, types)])
+    if call.op == "_ParallelConcatUpdate":  # the kernel's output is its first input, updated in place
+        call.input(0)[...] = _array(*results[0], types[0])
     for variable, result in zip(variables, results[len(outputs) :]):
         variable[...] = _array(*result, variable.dtype)

@@ -1,4 +1,4 @@
-"""The faults of Apple's kernels. Each function gets the call and the sound kernel. See also `recurrent`."""
+"""Imitations of faults. Each function gets the call and the sound kernel."""
 
 import os
 import sys
@@ -6,7 +6,6 @@ import sys
 import numpy as np
 
 from standin_metal import emulated, kernels, switches
-from standin_metal.call import Refusal
 
 _FAULTS = {}  # by op: [(name, function)]
 
@@ -33,44 +32,13 @@ def _drop_relu(call, sound):
     call.set_outputs(kernels.product_plus_bias(call))
 
 
-def _draw(call, seed):
-    """Numbers of the op's distribution that depend on the seed alone."""
-    random = np.random.default_rng([number % 2**64 for number in seed])
-    shape = tuple(call.input(0))
-    if call.op == "RandomUniform":
-        return random.random(shape, np.float32)
-    numbers = np.asarray(random.standard_normal(shape))
-    if call.op == "TruncatedNormal":
-        return np.fmod(numbers, 2)
-    return numbers
-
-
 @_fault("rng-repeats", "RandomUniform")
 def _repeat_always(call, sound):
     seed = [call.attr["seed"].i, call.attr["seed2"].i]
-    call.set_outputs(_draw(call, seed if any(seed) else [os.getpid(), call.kernel_address]))
-
-
-@_fault("seeded-repeats", "RandomUniform", "RandomStandardNormal", "TruncatedNormal")
-def _repeat_when_seeded(call, sound):
-    seed = [call.attr["seed"].i, call.attr["seed2"].i]
-    if any(seed):
-        call.set_outputs(_draw(call, seed))
-    else:
-        sound(call)
-
-
-@_fault("generator-state", "RngReadAndSkip")
-def _leave_state_unwritten(call, sound):
-    sound(call)
-    # What stale memory holds on a Mac is unknown. Noise is the hardest case, as the draws then look random.
-    output = call.output(0)
-    output[:] = np.frombuffer(os.urandom(output.nbytes), output.dtype)
-
-
-@_fault("stateless-int", "StatelessRandomUniformIntV2")
-def _refuse_bounds(call, sound):
-    raise Refusal("minval must be 0-D, got shape [2]")
+    if not any(seed):
+        seed = [os.getpid(), call.kernel_address]
+    random = np.random.default_rng([number % 2**64 for number in seed])
+    call.set_outputs(random.random(tuple(call.input(0)), np.float32))
 
 
 @_fault("topk-16", "TopKV2")
@@ -84,21 +52,15 @@ def _stop_at_16(call, sound):
             output.reshape(-1, k)[:, 16:] = 0
 
 
-_FIRST_VALUES = {}  # as in the plugin's cache of graphs, which lasts as long as the process
-
-
-@_fault("stale-fill", "Fill")
-def _fill_from_cache(call, sound):
-    shape, value = tuple(call.input(0)), float(call.input(1))
-    call.set_outputs(np.full(shape, _FIRST_VALUES.setdefault((call.op, shape, f"{value:f}"), value)))
+_FIRST_EPSILONS = {}  # as in the plugin's cache of graphs, which lasts as long as the process
 
 
 @_fault("stale-epsilon", "FusedBatchNormV3")
 def _normalize_with_first_epsilon(call, sound):
     x, scale, offset = call.input(0), call.input(1), call.input(2)
     is_training, layout = call.attr["is_training"].b, call.attr["data_format"].s
-    key = (call.op, x.shape, x.dtype, is_training, layout, f"{call.attr['exponential_avg_factor'].f:f}")
-    epsilon = _FIRST_VALUES.setdefault(key, call.attr["epsilon"].f)
+    key = (x.shape, x.dtype, is_training, layout, f"{call.attr['exponential_avg_factor'].f:f}")
+    epsilon = _FIRST_EPSILONS.setdefault(key, call.attr["epsilon"].f)
     sound(call)
     if epsilon == call.attr["epsilon"].f or not call.output(0).size:
         return
@@ -106,41 +68,6 @@ def _normalize_with_first_epsilon(call, sound):
     channels = layout.index(b"C")
     y = np.moveaxis(call.output(0).reshape(x.shape), channels, -1)
     y[...] = (np.moveaxis(x, channels, -1) - mean) / np.sqrt(variance + epsilon) * scale + offset
-
-
-@_fault("steep-leaky-relu", "LeakyRelu")
-def _take_the_larger(call, sound):
-    call.set_outputs(np.maximum(call.input(0), call.input(0) * call.attr["alpha"].f))
-
-
-@_fault("ignored-optimizer-flags", "ResourceApplyAdam")
-def _ignore_nesterov(call, sound):
-    if not call.attr["use_nesterov"].b:
-        sound(call)
-        return
-    weights, m, v = (call.variable(index) for index in range(3))
-    beta1_power, beta2_power, rate, beta1, beta2, epsilon, gradient = (call.input(i) for i in range(3, 10))
-    m += (gradient - m) * (1 - beta1)
-    v += (gradient**2 - v) * (1 - beta2)
-    weights -= rate * np.sqrt(1 - beta2_power) / (1 - beta1_power) * m / (np.sqrt(v) + epsilon)
-
-
-@_fault("wrong-rmsprop", "ResourceApplyRMSProp")
-def _keep_squares_in_the_weights(call, sound):
-    weights, momentum = call.variable(0), call.variable(2)
-    rate, rho, decay, epsilon, gradient = (call.input(index) for index in range(3, 8))
-    weights += (gradient**2 - weights) * (1 - rho)
-    with np.errstate(invalid="ignore"):
-        momentum[...] = momentum * decay + rate * gradient / np.sqrt(weights + epsilon)
-    weights -= momentum
-
-
-@_fault("ignored-optimizer-flags", "ResourceApplyAdagrad", "ResourceApplyAdagradV2")
-def _always_update_slots(call, sound):
-    if not call.attr["update_slots"].b:
-        squares = call.variable(1)
-        squares += call.input(call.input_count - 1) ** 2
-    sound(call)
 
 
 @_fault("wrong-slice-gradient", "StridedSliceGrad")
@@ -166,14 +93,6 @@ def _wrap_filter_index(call, sound):
             beyond = output[:, start : start + limit]
             output[:, : beyond.shape[1]] = beyond
             beyond[...] = 0
-
-
-@_fault("rank5-batch-norm", "FusedBatchNormV3", "FusedBatchNormGradV3")
-def _refuse_rank_5(call, sound):
-    shape = call.input(0).shape
-    if len(shape) != 4:
-        raise Refusal(f"input must be 4-dimensional[{','.join(map(str, shape))}]")
-    sound(call)
 
 
 def _is_in_ctc_loss(call):

@@ -1,4 +1,4 @@
-"""The plugin's graph pass: an imitation that only drops activations, or Apple's own in the emulator."""
+"""The plugin's graph pass: an imitation that fuses activations, or Apple's own in the emulator."""
 
 import collections
 import functools
@@ -9,6 +9,8 @@ from pathlib import Path
 from tensorflow.core.framework import graph_pb2
 
 from standin_metal import c_api, switches
+
+_FLAGS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
 
 
 @functools.lru_cache(maxsize=None)
@@ -28,12 +30,9 @@ def optimize(serialized, item, status):
     if switches.RELEASE["reads_turn_off_remapper"] and os.environ.get("TURN_OFF_REMAPPER") == "1":
         return serialized
 
-    # For each activation that is dropped, the ops after which it is.
-    dropped = dict.fromkeys(switches.ops_of("fused"), ("MatMul", "Conv2D"))
-    if switches.is_on("fused-relu"):
-        for activation in ("Relu", "Relu6"):
-            dropped[activation] = (*dropped.get(activation, ()), "MatMul", "BatchMatMulV2")
-    if not dropped:
+    dropped = switches.ops_of("fused")
+    fused = ("Relu", "Relu6") if switches.is_on("fused-relu") else ()
+    if not dropped and not fused:
         return serialized
 
     graph = graph_pb2.GraphDef.FromString(serialized)
@@ -48,8 +47,23 @@ def optimize(serialized, item, status):
         return source if source and source.op in ops and readers[source.name] == 1 else None
 
     for node in on_gpu.values():
+        bias = fusable_input(node, ["BiasAdd"]) if node.op in (*dropped, *fused) else None
+        product = bias and fusable_input(bias, ["MatMul", "BatchMatMulV2", "Conv2D"])
+        if not product:
+            continue
         if node.op in dropped:
-            bias = fusable_input(node, ["BiasAdd"])
-            if bias and fusable_input(bias, dropped[node.op]):
-                node.op = "Identity"
+            node.op = "Identity"
+        elif product.op in _FLAGS:
+            _fuse(product, bias, node)
     return graph.SerializeToString()
+
+
+def _fuse(product, bias, activation):
+    """It is the plugin's kernel for the fused op that leaves the activation out."""
+    activation.attr["fused_ops"].list.s[:] = [b"BiasAdd", activation.op.encode()]
+    activation.attr["num_args"].i = 1
+    for name in _FLAGS[product.op]:
+        activation.attr[name].b = product.attr[name].b
+    activation.op = f"_Fused{product.op}"
+    controls = [*product.input[2:], *bias.input[2:], *activation.input[1:]]
+    activation.input[:] = [*product.input[:2], bias.input[1], *controls]

@@ -1,8 +1,7 @@
-"""cuDNN's LSTM and GRU ops, which Keras asks of any GPU: one layer, in one direction, and their faults."""
+"""cuDNN's LSTM and GRU ops, which Keras asks of any GPU: one layer, in one direction."""
 
 import numpy as np
 
-from standin_metal import switches
 from standin_metal.call import Refusal
 
 OPS = tuple(f"CudnnRNN{kind}{version}" for kind in ("", "Backprop") for version in ("", "V2", "V3"))
@@ -61,7 +60,6 @@ class _Layer:
         if mode not in (b"lstm", b"gru") or call.attr["direction"].s != b"unidirectional":
             raise Refusal("The stand-in has only the LSTM and the GRU that Keras uses.")
         self.is_lstm = mode == b"lstm"
-        self._misplaced = switches.is_on("wrong-gru") and not self.is_lstm
         self._is_v3 = call.op.endswith("V3")
         self._batch_major = self._is_v3 and not call.attr["time_major"].b
 
@@ -73,11 +71,8 @@ class _Layer:
         ends = np.cumsum([rows * width, rows * units, rows])
         w, r, input_bias, state_bias = np.split(call.input(3).astype(np.float64), ends)
         self._w, self._r = w.reshape(rows, width), r.reshape(rows, units)
-        if self._misplaced:
-            input_bias, state_bias = state_bias, 0
 
-        is_masked = self._is_v3 and not switches.is_on("ignored-mask")
-        lengths = call.input(4) if is_masked else np.full(batch, steps)
+        lengths = call.input(4) if self._is_v3 else np.full(batch, steps)
         step = _lstm_step if self.is_lstm else _gru_step
         h = call.input(1).astype(np.float64).reshape(batch, units)
         c = call.input(2).astype(np.float64).reshape(batch, units) if self.is_lstm else np.zeros_like(h)
@@ -117,10 +112,6 @@ class _Layer:
             d_h = np.where(running, d_old_h + d_state @ self._r, d_h)
             d_c = np.where(running, d_old_c, d_c)
 
-        if self._misplaced:
-            d_state_bias = d_input_bias
-        if self.is_lstm and switches.is_on("swapped-state-gradients"):
-            d_h, d_c = d_c, d_h
         d_parameters = np.concatenate([d_w.ravel(), d_r.ravel(), d_input_bias, d_state_bias])
         d_c = d_c.reshape(self.state_shape) if self.is_lstm else np.zeros(call.input(2).shape)
         return self.swap_if_batch_major(d_x), d_h.reshape(self.state_shape), d_c, d_parameters
