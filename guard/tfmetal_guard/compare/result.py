@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 import textwrap
 from dataclasses import dataclass, field
@@ -135,7 +136,7 @@ class Result:
 
     def _advice(self) -> str:
         if not self.has_gpu:
-            return "If this machine has a GPU, run `tfmetal-setup doctor` on this environment."
+            return f"If this machine has a GPU, run:\ntfmetal-setup doctor {shlex.quote(sys.prefix)}"
         if self.gpu_ms is None and self.agrees is None:
             return ""
         speed = ""

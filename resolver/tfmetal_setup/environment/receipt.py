@@ -5,6 +5,7 @@ Users keep these files, and the fields' names are their keys: add fields with de
 
 import datetime
 import json
+import shlex
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
@@ -76,7 +77,7 @@ def read(root: Path) -> Receipt | None:
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        hint = "Rebuild the environment with `tfmetal-setup create --force`, or delete that file."
+        hint = f"Delete that file, or rebuild it all: tfmetal-setup create {shlex.quote(str(root))} --force"
         raise UsageError("bad-receipt", f"The receipt {file} is damaged: {error}", hint) from None
 
 

@@ -93,7 +93,8 @@ def _goal(backend: Backend, due: list[Finding], may_bridge: bool) -> Goal:
         )
         if made.matrix and plan.packages != made.packages:
             message = f"This environment was made from {made.matrix}, with another lock."
-            raise UsageError("bad-matrix", message, "Run `tfmetal-setup upgrade` on it with that --matrix.")
+            command = ["tfmetal-setup", "upgrade", str(backend.root), "--matrix", str(made.matrix)]
+            raise UsageError("bad-matrix", message, f"To take today's lock: {shlex.join(command)}")
         goal = Goal.without_drift(current, plan, made)
     elif current.situation and not due:
         return _guard_only(current)
