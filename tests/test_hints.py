@@ -216,9 +216,11 @@ def the_first_steps(user):
     shutil.rmtree(ENV)
     created = cli("create", ENV, "--no-verify", "--device", "cpu")
     user.follow(created, "source")
-    user.follow(cli("doctor", ENV), "verify", status=1)  # the toy TensorFlow passes no real check
-    failed = user.follow(created, "verify", status=1)
+    failed = user.follow(created, "verify", status=1)  # the toy TensorFlow passes no real check
     user.follow(failed, "--fix")
+    sound = cli("doctor", ENV)
+    assert "no fault" in sound.stdout
+    user.follow(sound, "verify", status=1)
     user.follow(refused("doctor", "--fix"), "--fix")
     assert "ENV" in user.follow(refused("create"), "--help").stdout
 

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 import tfmetal_setup
-from support import MATRIX, TOOL, cli, cli_json
+import toy_team
+from support import MATRIX, TOOL, cli, cli_json, record_cures
+from tfmetal_setup import environment
 from tfmetal_setup.cli.tool import tool
 from tfmetal_setup.redaction import redact
 
@@ -180,3 +182,17 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_pipe():
     shown = written.decode()
     assert "20 of 80 MB downloaded" in shown
     assert "3 of 24 checks done" in shown
+
+
+@toy_team.needs_plugin
+def test_create_names_the_ops_that_the_checks_moved_to_the_cpu(index, monkeypatch):
+    toy_team.set_up(index, monkeypatch)
+    checks = toy_team.fake_checks(monkeypatch)
+    checks.meanwhile = lambda: record_cures(environment.find("env"), ["cpu:Tanh", "cpu:TanhGrad"])
+    assert "On the CPU  Tanh, TanhGrad, which this GPU gets wrong" in cli("create", "env").stdout
+
+
+def test_a_long_note_is_wrapped_in_a_pipe_too():
+    lines = cli("plan", "--chip", "M5", "--tensorflow", "latest").stdout.splitlines()
+    assert any(line.startswith("  Note ") for line in lines)
+    assert max(map(len, lines)) <= 100
