@@ -217,7 +217,7 @@ def test_the_gpu_is_left_only_on_request_and_never_in_silence(index, monkeypatch
         move(python="3.10")
     hint = cli_json("create", "env", "--keras", "2", status=2)["error"]["hint"]
     moved = cli(*hint.partition("tfmetal-setup ")[2].splitlines()[0].split(), "--no-verify")
-    assert "Will change: TensorFlow leaves the GPU" in moved.stderr
+    assert "TensorFlow leaves the GPU" in moved.stderr
     assert move(keras=3).plan.device == "gpu"
 
 

@@ -78,36 +78,28 @@ def _opened(
     """An environment whose packages may be changed, and the log."""
     with logs.recording(command) as log, backends.opened(path, chosen, detect(), dry_run=dry_run) as backend:
         assert backend.current
-        env, hint = backend.current.env, "Make a separate one: tfmetal-setup create myenv"
-        if env.kind not in ("venv", "conda"):
-            message = f"{env.root} is a {env.kind} Python, so `{command}` does not change it."
-            raise UsageError("bad-target", message, hint)
-        env.require_not_own(hint)
+        backend.current.env.require_changeable("Make a separate one: tfmetal-setup create myenv")
         if reasons := backend.receipt and drift.find(backend.current, backend.receipt.packages).reasons:
             message = f"The environment no longer matches its lock: {'; '.join(reasons)}."
-            hint = f"Repair it first: tfmetal-setup doctor {shlex.quote(str(env.root))} --fix"
+            hint = f"Repair it first: tfmetal-setup doctor {shlex.quote(str(backend.root))} --fix"
             raise CheckError("drift", message, hint)
         yield backend, log
 
 
 def _finish(backend: Backend, change: Change, log: Path, *, verify: bool, dry_run: bool) -> Result:
-    change.require_none_stranded(
-        "They were installed by hand. Remove them first, or add them to the project."
-    )
+    change.require_none_stranded("They were installed by hand. Remove them, or add them to the project.")
     if dry_run:
         return preview(backend, change)
-    way_out = "The environment is as it was. To change it all the same, use --no-verify."
-    return apply(backend, change, log, "quick" if verify else "none", way_out=way_out)
+    hint = "The environment is as it was. To change it all the same, use --no-verify."
+    return apply(backend, change, log, "quick" if verify else "none", failure_hint=hint)
 
 
 def _require_removable(backend: Backend, goal: Goal, names: set[str]) -> None:
-    for name in sorted(names):
-        if name in {*goal.stack, *bounds.core(goal.matrix), guard.NAME} and name not in backend.listed():
+    for name in sorted(names - backend.listed()):
+        if name in {*goal.stack, *bounds.core(goal.matrix), guard.NAME}:
             hint = f"To change the stack, see: tfmetal-setup upgrade {shlex.quote(str(backend.root))} -h"
-            raise UsageError(
-                "bad-request", f"{name} is part of the stack, which `remove` leaves alone.", hint
-            )
-        if name not in goal.before and name not in backend.listed():
+            raise UsageError("bad-request", f"{name} is part of the stack, which is never removed.", hint)
+        if name not in goal.before:
             raise UsageError(
                 "no-package", f"{name} is not installed in {backend.root}.", "Check its spelling."
             )

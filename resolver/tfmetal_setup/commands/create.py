@@ -14,7 +14,7 @@ from tfmetal_setup.environment.receipt import Receipt
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install import backends, pythons, transaction
 from tfmetal_setup.install import kernel as jupyter
-from tfmetal_setup.install.apply import Result, apply
+from tfmetal_setup.install.apply import Checks, Result, apply
 from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
@@ -60,7 +60,7 @@ def create(
     with logs.recording("create") as log, transaction.claim(root):
         backend = backends.of(path, root, _existing_environment(root), chosen, machine)
         if backend.current and not force:
-            change = _change_to_existing(backend, str(path))
+            change = _change_to_existing(backend, backend.current, str(path))
         else:
             change = backend.first_fitting(afresh=force)
         change.require_none_stranded("Uninstall them, or add --force for a new environment without them.")
@@ -78,28 +78,19 @@ def follow_plan(
     backend: Backend, change: Change, log: Path, *, verify: bool, timeout: float | None
 ) -> Creation:
     """Apply a change of `create` or `upgrade`."""
-    goal = change.goal
-    assert goal.plan
-    way_out = "--no-verify installs it all the same, unproved."
-    if goal.at.gpu:
-        way_out = f"No cure worked. --device cpu gives a TensorFlow without the GPU; {way_out}"
-    result = apply(
-        backend,
-        change,
-        log,
-        "unless-proved" if verify else "none",
-        way_out=way_out,
-        timeout=timeout,
-        cpu_fallback=backend.chosen.device != "gpu",
-    )
+    hint = "--no-verify installs it all the same, unproved."
+    if change.goal.at.gpu:
+        hint = f"No cure worked. --device cpu gives a TensorFlow without the GPU; {hint}"
+    checks: Checks = "unless-proved" if verify else "none"
+    may_hold = backend.chosen.device != "gpu"
+    result = apply(backend, change, log, checks, failure_hint=hint, timeout=timeout, cpu_fallback=may_hold)
     return Creation(**vars(result), plan=backend.as_planned(change))
 
 
 def with_kernel(chosen: Settings, kernel: bool | None) -> Settings:
     """The settings, with the package that a Jupyter kernel needs if one is wanted."""
-    if kernel is not None:
-        settings.check_flags(kernel=kernel)
-        chosen = replace(chosen, kernel=kernel)
+    settings.check_flags(kernel=kernel)
+    chosen = chosen if kernel is None else replace(chosen, kernel=kernel)
     return replace(chosen, packages=(*chosen.packages, "ipykernel")) if chosen.kernel else chosen
 
 
@@ -123,25 +114,39 @@ def _existing_environment(root: Path) -> Environment | None:
     if not (root / "pyvenv.cfg").is_file():
         raise UsageError("bad-target", f"{root} is neither empty nor a virtual environment.", hint)
     env = environment.find(root)
-    env.require_not_own(hint)
+    env.require_changeable(hint)
     return env
 
 
-def _change_to_existing(backend: Backend, name: str) -> Change:
+def _change_to_existing(backend: Backend, current: Inventory, name: str) -> Change:
     """Restore what has drifted and add what is missing. What the user added stays, and so does the stack."""
-    assert backend.current
-    plan = backend.plan()
+    plan, made = backend.plan(), backend.receipt
     if has := backend.other_stack(plan):
         raise _other_request(backend, name, has, plan)
     if backend.has_own_lock:
         return backend.first_fitting(afresh=False)
+    if made is None:
+        repair = f"To repair it in place: tfmetal-setup doctor {shlex.quote(name)} --fix"
+        raise _refusal(backend.root, "is an environment that tfmetal-setup did not create", repair)
+    _require_reusable(current.env, made, plan, name)
 
-    made = _require_reusable(backend, plan, name)
-    plan = _plan_for_existing_env(backend, made, plan, name)
-    goal = Goal.without_drift(backend.current, plan, made.remembering(plan.wanted))
-    if _lacks_packages(backend.current, made, plan.wanted):
+    python = current.env.version
+    if (made.stack, made.device) == (plan.stack.id, plan.device) and python in plan.pythons:
+        plan = plan if python == plan.python else plan.on(python)
+    elif made.request == plan.request and plan.matrix.stack(made.stack):
+        # A newer matrix may answer the same request with another stack. That must not break a Makefile.
+        plan = exactly(plan.machine, plan.request, plan.matrix, made.stack, made.device, python)
+        plan = replace(
+            plan, reason=f"It stays on the {made.device.upper()}, as it was made. --force chooses afresh."
+        )
+    else:
+        has = f"TensorFlow {made.stack} on the {made.device.upper()} with Python {python}"
+        raise _other_request(backend, name, has, plan)
+
+    goal = Goal.without_drift(current, plan, made.remembering(plan.wanted))
+    if _lacks_packages(current, made, plan.wanted):
         goal = replace(goal, packages=plan.wanted)
-    if reasons := drift.find(backend.current, plan.packages).reasons:
+    if reasons := drift.find(current, plan.packages).reasons:
         logger.warning("Restoring the lock: %s", "; ".join(reasons))
     return backend.diff_or_suggest(goal)
 
@@ -160,46 +165,21 @@ def _lacks_packages(current: Inventory, made: Receipt, wanted: Requirements) -> 
     return False
 
 
-def _require_reusable(backend: Backend, plan: Plan, name: str) -> Receipt:
-    """Its receipt, if `create` made it here, from these pins and with the Python asked for."""
-    assert backend.current
-    env, made, request = backend.current.env, backend.receipt, backend.request
-    if made is None:
-        repair = f"To repair it in place: tfmetal-setup doctor {shlex.quote(name)} --fix"
-        raise _refusal(env.root, "is an environment that tfmetal-setup did not create", repair)
+def _require_reusable(env: Environment, made: Receipt, plan: Plan, name: str) -> None:
+    """It must have been made here, from these pins and with the Python asked for."""
+    what, option = "", ""
     if not (made.path.exists() and made.path.samefile(env.root)):
         what = f"was moved or copied from {made.path}, and its scripts still point there"
-        raise _refusal(env.root, what, _upgrade_hint(name))
-    if not env.python.exists():
-        raise _refusal(env.root, "has lost its Python", _upgrade_hint(name))
-
-    has_other_pins = made.stack == plan.stack.id and made.packages != plan.packages
-    if made.matrix != backend.matrix.source and has_other_pins:
+    elif not env.python.exists():
+        what = "has lost its Python"
+    elif made.matrix != plan.matrix.source and made.stack == plan.stack.id and made.packages != plan.packages:
         what = f"was made from {made.matrix or 'the built-in matrix'}, which has other pins"
-        raise _refusal(env.root, what, _upgrade_hint(name))
-
-    if not pythons.is_as_asked(env, request):
+    elif not pythons.is_as_asked(env, plan.request):
         python = probe(env.python)
-        option = f"--python {shlex.quote(str(request.interpreter or request.python))}"
         what = f"has Python {python.version} from {python.executable}"
+        option = f"--python {shlex.quote(str(plan.request.interpreter or plan.request.python))}"
+    if what:
         raise _refusal(env.root, what, _upgrade_hint(name, option))
-    return made
-
-
-def _plan_for_existing_env(backend: Backend, made: Receipt, plan: Plan, name: str) -> Plan:
-    """Raises unless the environment's stack answers this request."""
-    assert backend.current
-    python = backend.current.env.version
-    if (made.stack, made.device) == (plan.stack.id, plan.device) and python in plan.pythons:
-        return plan if python == plan.python else plan.on(python)
-
-    # A newer matrix may answer the same request with another stack. That must not break a Makefile.
-    if made.request == backend.request and backend.matrix.stack(made.stack):
-        kept = exactly(backend.machine, backend.request, backend.matrix, made.stack, made.device, python)
-        reason = f"It stays on the {made.device.upper()}, as it was made. --force chooses afresh."
-        return replace(kept, reason=reason)
-    has = f"TensorFlow {made.stack} on the {made.device.upper()} with Python {python}"
-    raise _other_request(backend, name, has, plan)
 
 
 def _other_request(backend: Backend, name: str, has: str, plan: Plan) -> UsageError:

@@ -74,7 +74,7 @@ def _require_upgradable(backend: Backend, *, force: bool) -> None:
         message = f"{env.root} is not a virtual environment, so `upgrade` does not change it."
         hint = f"See what can be done: tfmetal-setup doctor {shlex.quote(str(env.root))} --dry-run"
         raise UsageError("bad-target", message, hint)
-    env.require_not_own("Make a separate one: tfmetal-setup create myenv")
+    env.require_changeable("Make a separate one: tfmetal-setup create myenv")
     made = receipt.read_if_sound(env.root)
     if made and made.matrix and backend.chosen.matrix is None and not force:
         message = f"{env.root} was made from the matrix {made.matrix}, which is not there now."

@@ -35,15 +35,13 @@ class Environment:
     def site_packages(self) -> Path:
         return self.sites[0]
 
-    @property
-    def is_own(self) -> bool:
-        """Whether this tool is running from it."""
-        return self.root.samefile(sys.prefix)
-
-    def require_not_own(self, hint: str) -> None:
-        if self.is_own:
-            message = f"{self.root} is the environment that tfmetal-setup runs from."
-            raise UsageError("bad-target", message, hint)
+    def require_changeable(self, hint: str, code: str = "bad-target") -> None:
+        if self.root.samefile(sys.prefix):
+            raise UsageError(code, f"{self.root} is the environment that tfmetal-setup runs from.", hint)
+        if self.kind in ("system", "conda-base"):
+            raise UsageError(
+                code, f"{self.root} is a {self.kind} Python, which tfmetal-setup never changes.", hint
+            )
 
     def moved_from(self) -> Path | None:
         """The other folder that its activation script points to, as its scripts then do too."""

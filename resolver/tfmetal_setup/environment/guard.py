@@ -12,7 +12,7 @@ from tfmetal_setup.matrix import Matrix, Situation, applying, guard_faults
 from tfmetal_setup.matrix.cures import is_cure, named
 from tfmetal_setup.planning.requirements import GUARD
 from tfmetal_setup.util import wheels
-from tfmetal_setup.util.files import GUARD_PROJECT, GUARD_SOURCE, read
+from tfmetal_setup.util.files import GUARD_PROJECT, GUARD_SOURCE, read, write
 
 NAME = GUARD
 PACKAGE = "tfmetal_guard"
@@ -132,6 +132,13 @@ def why_held(env: Environment) -> str:
 def read_record(env: Environment) -> dict[str, object]:
     """Empty if there is none. guard/tfmetal_guard/record.py describes it."""
     return _read_json(env.root / RECORD)
+
+
+def write_record(env: Environment, record: dict[str, object]) -> None:
+    if not record:
+        (env.root / RECORD).unlink(missing_ok=True)
+    elif record != read_record(env):
+        write(env.root / RECORD, json.dumps(record, indent=2) + "\n")
 
 
 def paths(site_packages: Path) -> list[Path]:

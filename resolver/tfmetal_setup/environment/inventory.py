@@ -53,7 +53,10 @@ class Inventory:
     @functools.cached_property
     def conda_owned(self) -> dict[str, str]:
         """The conda package that owns a distribution, for those that have one."""
-        return conda.owners(self.env.root, self.installed)
+        owners = conda.owners(self.env.root)
+        return {
+            name: owners[each.path.name] for name, each in self.installed.items() if each.path.name in owners
+        }
 
     @functools.cached_property
     def local(self) -> dict[str, str]:
@@ -69,9 +72,7 @@ class Inventory:
     def origins(self) -> dict[str, str]:
         """The source of each package that came from an extra index or a folder of wheels."""
         recorded = origins.read(self.env.root)
-        return {
-            name: recorded[name] for name in recorded if name in self.installed and name not in self.local
-        }
+        return {name: recorded[name] for name in recorded.keys() & self.installed.keys() - self.local.keys()}
 
     @property
     def private(self) -> set[str]:

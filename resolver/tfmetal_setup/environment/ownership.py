@@ -60,9 +60,9 @@ def digests(root: Path, found: Iterable[Distribution]) -> dict[str, list[str]]:
     """The files of these packages, each with what their RECORDs say of its content."""
     by_path = defaultdict(list)
     for package in found:
-        site = str(package.path.parent.relative_to(root))
+        site = "/".join(package.path.parts[len(root.parts) : -1])
         for name, digest in package.files().items():
-            path = os.path.normpath(os.path.join(site, name))
+            path = name if name.startswith("/") else os.path.normpath(f"{site}/{name}")
             if not path.startswith(("/", "..", UNDO, KEPT)) and path != ".":
                 by_path[path].append(digest)
     return dict(by_path)

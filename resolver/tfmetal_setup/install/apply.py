@@ -1,7 +1,6 @@
 """Execute a change: install, guard, check, and write the receipt, all in one transaction."""
 
 import contextlib
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -70,35 +69,35 @@ def apply(
     log: Path,
     checks: Checks,
     *,
-    way_out: str,
+    failure_hint: str,
     timeout: float | None = None,
     cpu_fallback: bool = False,
 ) -> Result:
-    """On any failure the environment and its project are as they were. `way_out` is the step after that."""
+    """On any failure the environment and its project are as they were."""
     goal, planned = change.goal, preview(backend, change)
-    is_as_proved = not (change.changes_packages or change.guard_step != "keep" or change.lacks_cures)
-    is_held = goal.current is not None and goal.at.gpu and change.keeps_pair and planned.device == "cpu"
+    is_held = goal.at.gpu and change.keeps_pair and planned.device == "cpu"
     proof_stands = planned.checks and (cpu_fallback or not is_held)
-    if is_as_proved and (checks == "quick" or (checks == "unless-proved" and proof_stands)):
-        checks = "none"
-    if is_as_proved and checks == "none" and not change.edit and _has_its_records(backend, change):
-        return planned
+    if not change.voids_proof:
+        if checks == "quick" or (checks == "unless-proved" and proof_stands):
+            checks = "none"
+        has_records = goal.receipt == backend.receipt and not constraints.are_missing(backend.root)
+        if checks == "none" and not change.edit and (has_records or not goal.receipt):
+            return planned
     _announce(change)
+    logger.debug("Will change:\n%s", "\n".join(planned.changes))
 
     # These are read while the old environment is still there.
-    record = guard.read_record(goal.current.env) if goal.current and change.keeps_pair else {}
-    added_cures, fingerprints, (sources, markers) = (
-        change.added_cures,
-        change.fingerprints(),
-        change.origins(),
-    )
-    kind: Literal["replace", "edit"] = "replace" if goal.is_rebuild else "edit"
+    record = change.guards_record()
+    fingerprints = change.fingerprints()
+    sources, markers = change.origins()
     installs = {name: change.after[name].replace(UNKNOWN_VERSION, "") for name in change.installs}
+    kind: Literal["replace", "edit"] = "replace" if goal.is_rebuild else "edit"
+
     with transaction.begin(backend.root, kind, installs, change.uninstalls, change.edit):
         env = _install(backend, change)
         _require_same_files(env, fingerprints)
         origins.write(env.root, sources, markers)
-        _write_guards_record(env, record, added_cures)
+        guard.write_record(env, record)
         ran: tuple[Check, ...] = ()
         hold = None
         with _sharing_bytecode(change, env, will_import=checks != "none"):
@@ -107,22 +106,24 @@ def apply(
             if checks != "none" and not ran:
                 may_hold = cpu_fallback or (is_held and checks == "quick")
                 proved = prove(
-                    env, goal.matrix, goal.situation, log, way_out, cpu_fallback=may_hold, timeout=timeout
+                    env,
+                    goal.matrix,
+                    goal.situation,
+                    log,
+                    failure_hint,
+                    cpu_fallback=may_hold,
+                    timeout=timeout,
                 )
                 ran, hold = proved.checks, proved.hold
-        _write_receipt(change, env, ran, is_as_proved=is_as_proved)
+        _write_receipt(change, env, ran)
     backend.after_commit(change)
 
-    found_by_checks = guard.stored_cures(env) - added_cures
-    result = replace(
-        planned,
-        outcome="updated" if goal.current else "created",
-        changes=(*planned.changes, describe_guard(0, found_by_checks))
-        if found_by_checks
-        else planned.changes,
-        checks=ran or (planned.checks if is_as_proved else ()),
-        hold=hold,
-    )
+    changes = planned.changes
+    if found_by_checks := guard.stored_cures(env) - change.added_cures:
+        changes += (describe_guard(0, found_by_checks),)
+    result = replace(planned, outcome="updated" if goal.current else "created", changes=changes, hold=hold)
+    if ran or change.voids_proof:
+        result = replace(result, checks=ran)
     return _as_it_stands(result, goal, env)
 
 
@@ -143,25 +144,13 @@ def _standing_checks(change: Change) -> tuple[Check, ...]:
     return ()
 
 
-def _has_its_records(backend: Backend, change: Change) -> bool:
-    wanted = change.goal.receipt
-    return wanted is None or (wanted == backend.receipt and not constraints.are_missing(backend.root))
-
-
 def _announce(change: Change) -> None:
     goal = change.goal
-    for note in (*goal.packages.changes, *change.resolved.notes):
+    notes = [*goal.packages.changes, *change.resolved.notes, *change.notes]
+    if goal.current and goal.receipt and goal.receipt.proof and not change.changes_packages:
+        notes.append(goal.receipt.why_unproved(goal.current.env, goal.at.machine))
+    for note in filter(None, notes):
         logger.warning("%s", note)
-    if goal.current is None:
-        for note in goal.notes:
-            logger.warning("%s", note)
-        return
-    made = goal.receipt
-    why = made.why_unproved(goal.current.env, goal.at.machine) if made and made.proof else ""
-    if why and not change.changes_packages:
-        logger.warning("%s", why)
-    for line in change.describe():
-        logger.warning("Will change: %s", line)
 
 
 def _install(backend: Backend, change: Change) -> Environment:
@@ -179,8 +168,9 @@ def _install(backend: Backend, change: Change) -> Environment:
     uv.uninstall(env.python, change.uninstalls)
     backend.install(change, env)
 
-    if goal.pins:
-        _require_stack(change, env)
+    if problems := goal.pins and drift.find(Inventory(env, goal.at.machine, goal.matrix), goal.stack).reasons:
+        hint = "Look for overrides or a target folder in uv's own configuration (uv.toml)."
+        raise InstallError("install-failed", f"uv did not install the lock: {'; '.join(problems)}.", hint)
     # Constraints that the user has emptied or edited stay so until the lock is installed again.
     if goal.receipt and (goal.pins or constraints.are_missing(root)):
         constraints.install(env, goal.matrix, goal.at, goal.receipt.packages)
@@ -196,23 +186,6 @@ def _require_same_files(env: Environment, fingerprints: dict[str, dict[str, str]
         message = f"Nothing was changed: the index's {', '.join(others)} is not the one that is installed."
         hint = "If it is private, add -r with a file that names it and its index. Otherwise remove it first."
         raise NoStackError("conflict", message, hint)
-
-
-def _require_stack(change: Change, env: Environment) -> None:
-    goal = change.goal
-    if problems := drift.find(Inventory(env, goal.at.machine, goal.matrix), goal.stack).reasons:
-        hint = "Look for overrides or a target folder in uv's own configuration (uv.toml)."
-        raise InstallError("install-failed", f"uv did not install the lock: {'; '.join(problems)}.", hint)
-
-
-def _write_guards_record(env: Environment, record: dict[str, object], cures: set[str]) -> None:
-    """What this machine has found about a TensorFlow and a plugin lasts as long as they do."""
-    if cures:
-        record = record | {"format": 1, "cures": sorted(cures)}
-    if not record:
-        (env.root / guard.RECORD).unlink(missing_ok=True)
-    elif record != guard.read_record(env):
-        files.write(env.root / guard.RECORD, json.dumps(record, indent=2) + "\n")
 
 
 def _sharing_bytecode(
@@ -233,13 +206,13 @@ def _quick_checks(change: Change, env: Environment, device: Device) -> tuple[Che
     return () if any(check.status == "fail" for check in results) else results
 
 
-def _write_receipt(change: Change, env: Environment, ran: tuple[Check, ...], *, is_as_proved: bool) -> None:
+def _write_receipt(change: Change, env: Environment, ran: tuple[Check, ...]) -> None:
     goal = change.goal
     if goal.receipt is None:
         return
     written = replace(goal.receipt, cures=guard.cures(env, goal.matrix, goal.situation))
     if any(check.id not in QUICK for check in ran):
         written = written.with_proof(env, goal.at.machine, ran)
-    elif not (is_as_proved or ran):
+    elif change.voids_proof and not ran:
         written = replace(written, proof=None)
     receipt.write(env.root, written)

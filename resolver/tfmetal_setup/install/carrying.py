@@ -72,14 +72,13 @@ def _bringing(goal: Goal, names: Collection[str], leaving: Collection[str]) -> G
 def _dependents_of(goal: Goal, stranded: Collection[str]) -> dict[str, str]:
     """The user's packages that would be left without something that they need."""
     dependents: dict[str, str] = {}
-    candidates = {*goal.kept, *goal.carried} - goal.stack.keys() - set(stranded)
-    unread = list(set(stranded) - goal.stack.keys())
-    while unread and goal.current:
-        gone = unread.pop()
-        for name in candidates - dependents.keys():
-            if gone in goal.current.needs_of(name):
-                dependents[name] = f"it needs {gone}"
-                unread.append(name)
+    others = {*goal.kept, *goal.carried} - goal.stack.keys() - set(stranded)
+    gone = set(stranded) - goal.stack.keys()
+    while gone and goal.current:
+        found = {name: f"it needs {need}" for name in others for need in goal.current.needs_of(name) & gone}
+        dependents |= found
+        gone = set(found)
+        others -= gone
     return dependents
 
 

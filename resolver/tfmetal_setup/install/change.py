@@ -31,20 +31,12 @@ class Change:
 
     @functools.cached_property
     def after(self) -> dict[str, str]:
-        return (
-            self.goal.base
-            | dict.fromkeys(self.built, UNKNOWN_VERSION)
-            | self.resolved.arriving(unknown=UNKNOWN_VERSION)
-        )
+        built = dict.fromkeys(self.built, UNKNOWN_VERSION)
+        return self.goal.base | built | self.resolved.arriving(unknown=UNKNOWN_VERSION)
 
     @functools.cached_property
     def installs(self) -> set[str]:
-        return {
-            *(pin.name for pin in self.goal.pins),
-            *self.resolved.versions,
-            *self.resolved.direct,
-            *self.built,
-        }
+        return {*(pin.name for pin in self.goal.pins), *self.resolved.lines(), *self.built}
 
     @property
     def uninstalls(self) -> set[str]:
@@ -65,13 +57,18 @@ class Change:
             lines += [f"  {name}: {why}" for name, why in self.stranded.items()]
             raise NoStackError("conflict", "\n".join(lines), hint)
 
+    @functools.cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What the user should hear before it starts."""
+        goal, was = self.goal, self.goal.current and self.goal.current.situation
+        if was and was.gpu and not (goal.at.gpu or self.keeps_pair) and goal.plan:
+            return (*goal.notes, f"TensorFlow leaves the GPU. {goal.plan.reason}")
+        return goal.notes
+
     def describe(self) -> tuple[str, ...]:
         """One line for each thing that changes, such as `name version` or `name old -> new`."""
         goal, current = self.goal, self.goal.current
-        lines = list(goal.notes)
-        had_gpu = current and current.situation and current.situation.gpu
-        if had_gpu and not (goal.at.gpu or self.keeps_pair) and goal.plan:
-            lines.append(f"TensorFlow leaves the GPU. {goal.plan.reason}")
+        lines = list(self.notes)
         if current and goal.is_rebuild:
             lines.append(f"a new environment in the same folder, on Python {goal.at.python}")
         for name in sorted(self.before.keys() | self.after.keys()):
@@ -118,11 +115,20 @@ class Change:
         cures = guard.stored_cures(goal.current.env) | set(filter(is_cure, made.cures if made else ()))
         return cures - goal.matrix.cures(goal.situation)
 
-    @property
+    @functools.cached_property
     def lacks_cures(self) -> bool:
         """Whether the guard's record has lost any of them."""
         current = self.goal.current
         return current is not None and not covers(guard.stored_cures(current.env), self.added_cures)
+
+    @functools.cached_property
+    def voids_proof(self) -> bool:
+        return self.changes_packages or self.guard_step != "keep" or self.lacks_cures
+
+    def guards_record(self) -> dict[str, object]:
+        """What this machine has found about a TensorFlow and a plugin lasts as long as they do."""
+        record = guard.read_record(self.goal.current.env) if self.goal.current and self.keeps_pair else {}
+        return record | {"format": 1, "cures": sorted(self.added_cures)} if self.added_cures else record
 
     def origins(self) -> tuple[dict[str, str], dict[str, str]]:
         """The source and the marker of each package that has one, once the change is made."""

@@ -104,5 +104,5 @@ def _repair(backend: Backend, findings: tuple[Finding, ...], log: Path, *, dry_r
 def _apply(backend: Backend, change: Change, log: Path, *, cpu_fallback: bool) -> Result:
     assert backend.current
     next_steps = [*change.goal.notes, f"Or start afresh: {create_command(backend.current)}"]
-    way_out = "\n".join(["The environment is as it was.", *next_steps])
-    return apply(backend, change, log, "all", way_out=way_out, cpu_fallback=cpu_fallback)
+    hint = "\n".join(["The environment is as it was.", *next_steps])
+    return apply(backend, change, log, "all", failure_hint=hint, cpu_fallback=cpu_fallback)

@@ -26,10 +26,7 @@ _SEVERITIES = ("error", "warning", "info")
 _MACS = {"apple-silicon", "intel"}
 _REPAIR = "Run `tfmetal-setup doctor {env} --fix`."
 # The guard does the work of these when they are hidden.
-_REPLACED_BY_GUARD = (
-    "tfmetal_guard.pth",
-    "distutils-precedence.pth",
-)
+_REPLACED_BY_GUARD = (guard.PTH, "distutils-precedence.pth")
 _CORE_LIBRARY = "tensorflow/python/_pywrap_tensorflow_internal.so"
 
 
@@ -38,8 +35,7 @@ def examine(current: Inventory) -> tuple[Finding, ...]:
     findings: list[Finding] = []
     for examination in _EXAMINATIONS:
         try:
-            for found in examination(current):
-                findings.append(found)
+            findings.extend(examination(current))
         except Exception as error:  # one examination must not hide the others
             detail = f"{examination.__name__.strip('_')}: {type(error).__name__}: {error}"
             findings.append(_finding(current, "check-crashed", detail))
@@ -119,7 +115,7 @@ def _architecture(current: Inventory) -> Findings:
             return
 
 
-def pair_faults(current: Inventory) -> Findings:
+def _pair(current: Inventory) -> Findings:
     """Why the installed plugin cannot work with the installed TensorFlow on this machine."""
     at, plugin, matrix = current.situation, current.plugin, current.matrix
     if not (at and plugin):
@@ -142,6 +138,10 @@ def pair_faults(current: Inventory) -> Findings:
     for fault in applying(matrix.faults, at):
         if fault.severity == "error" and not fault.cures:
             yield _finding(current, fault.id, cause=f"{pair}: {fault.note}.")
+
+
+def is_mismatched(current: Inventory) -> bool:
+    return any(found.severity == "error" for found in _pair(current))
 
 
 def _plugins(current: Inventory) -> Findings:
@@ -170,8 +170,7 @@ def _guard(current: Inventory) -> Findings:
     """Whether the guard loads, and the faults of this pair that it does not cure."""
     site, at = current.env.site_packages, current.situation
     skipped, outdated = guard.skipped(site), guard.outdated(site, current.matrix)
-    can_load = at is not None and not any(found.severity == "error" for found in pair_faults(current))
-    faults = applying(current.matrix.faults, at) if at and can_load else []
+    faults = applying(current.matrix.faults, at) if at and not is_mismatched(current) else []
     for fault in faults:
         if not fault.cures and fault.severity != "info":
             yield _finding(current, fault.id, fault.note, severity=fault.severity)
@@ -292,7 +291,7 @@ _EXAMINATIONS: tuple[Callable[[Inventory], Findings], ...] = (
     python_faults,
     _tensorflow,
     _architecture,
-    pair_faults,
+    _pair,
     _plugins,
     _guard,
     _hold,

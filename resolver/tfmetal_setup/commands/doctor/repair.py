@@ -1,18 +1,18 @@
 """`doctor --fix`: work out the smallest change that puts an environment right."""
 
+import contextlib
 import shlex
 from dataclasses import replace
 
 from tfmetal_setup.commands.doctor import examinations
 from tfmetal_setup.environment.inventory import Inventory
-from tfmetal_setup.errors import CheckError, NoStackError, SetupError, UsageError
+from tfmetal_setup.errors import CheckError, NoStackError, UsageError
 from tfmetal_setup.faults import Finding
 from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.matrix import bounds, minor
 from tfmetal_setup.planning.choice import choose, exactly
-from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.request import Request
 
 # Findings that no change of packages would cure.
@@ -28,18 +28,22 @@ def smallest_repair(backend: Backend, findings: tuple[Finding, ...], *, may_brid
     """Raises, with the next step, where this environment cannot or may not be repaired."""
     current = backend.current
     assert current
-    _require_repairable(current)
+    current.env.require_changeable(_start_afresh(current), "cannot-fix")
     if backend.has_own_lock:
         return _repair_of_project(backend)
 
     for finding in examinations.python_faults(current):
-        raise _cannot_fix(current, f"The Python itself is wrong. {finding.cause}")
+        raise CheckError("cannot-fix", f"The Python itself is wrong. {finding.cause}", _start_afresh(current))
     try:
         change = backend.diff(_goal(backend, _findings_of_packages(current, findings), may_bridge))
         change.require_none_stranded("")
     except NoStackError as error:
-        if not (current.env.kind == "conda" and _plugin_loads(current)):
-            raise _cannot_fix(current, f"No change of packages can put it right.\n{error.message}") from None
+        plugin_loads = (
+            current.tensorflows and current.env.plugins() and not examinations.is_mismatched(current)
+        )
+        if not (current.env.kind == "conda" and plugin_loads):
+            message = f"No change of packages can put it right.\n{error.message}"
+            raise CheckError("cannot-fix", message, _start_afresh(current)) from None
         return backend.diff(_guard_only(current))
     return change
 
@@ -50,7 +54,7 @@ def _repair_of_project(backend: Backend) -> Change:
         change = backend.diff(backend.as_installed())
     except NoStackError as error:
         stack = choose(backend.machine, Request(is_for_team=True), backend.matrix).stack
-        command = shlex.join(["tfmetal-setup", "upgrade", str(backend.root), "--tensorflow", stack.id])
+        command = f"tfmetal-setup upgrade {shlex.quote(str(backend.root))} --tensorflow {stack.id}"
         raise CheckError(
             "cannot-fix", error.message, f"Change the project's lines, or run: {command}"
         ) from None
@@ -58,18 +62,8 @@ def _repair_of_project(backend: Backend) -> Change:
     return change
 
 
-def _cannot_fix(current: Inventory, message: str, kind: type[SetupError] = CheckError) -> SetupError:
-    return kind("cannot-fix", message, f"Make a new one with your packages: {create_command(current)}")
-
-
-def _require_repairable(current: Inventory) -> None:
-    env = current.env
-    if env.is_own:
-        message = f"{env.root} is the environment that tfmetal-setup runs from, which it never changes."
-        raise _cannot_fix(current, message, UsageError)
-    if env.kind in ("system", "conda-base"):
-        message = f"{env.root} is a {env.kind} Python, which tfmetal-setup never changes."
-        raise _cannot_fix(current, message, UsageError)
+def _start_afresh(current: Inventory) -> str:
+    return f"Make a new one with your packages: {create_command(current)}"
 
 
 def _findings_of_packages(current: Inventory, findings: tuple[Finding, ...]) -> list[Finding]:
@@ -77,11 +71,6 @@ def _findings_of_packages(current: Inventory, findings: tuple[Finding, ...]) -> 
     tolerable = {fault.id for fault in current.matrix.faults if fault.cures or fault.severity != "error"}
     ignored = tolerable | _NOT_OF_PACKAGES
     return [finding for finding in findings if finding.severity != "info" and finding.id not in ignored]
-
-
-def _plugin_loads(current: Inventory) -> bool:
-    mismatched = any(finding.severity == "error" for finding in examinations.pair_faults(current))
-    return bool(current.tensorflows and current.env.plugins()) and not mismatched
 
 
 def _goal(backend: Backend, due: list[Finding], may_bridge: bool) -> Goal:
@@ -132,48 +121,42 @@ def working_pair(current: Inventory, *, may_bridge: bool = True) -> Goal:
     """The user's TensorFlow stays if it can, then their Keras generation, and the GPU comes third."""
     at, plugin = current.situation, current.plugin
     if at is None:
-        return _pair_of(current, _choose(current, Request()))
+        return _pair_for(current, Request())
 
-    same_keras = Request(keras=current.matrix.keras_of(at.tensorflow))
-    same_release = _try_to_choose(current, Request(minor(at.tensorflow)))
+    same_release, same_keras = (
+        Request(minor(at.tensorflow)),
+        Request(keras=current.matrix.keras_of(at.tensorflow)),
+    )
     if not current.tensorflows:  # only a shim, so there is no code to keep
-        return _pair_of(current, same_release or _choose(current, same_keras))
+        with contextlib.suppress(NoStackError):
+            return _pair_for(current, same_release)
+        return _pair_for(current, same_keras)
 
     tensorflow = {current.tensorflows[0].name: str(at.tensorflow)}
     as_it_is = Goal(matrix=current.matrix, at=at, stack=tensorflow, current=current)
-    is_mismatched = any(finding.severity == "error" for finding in examinations.pair_faults(current))
-    if at.gpu and not is_mismatched:
+    if at.gpu and not examinations.is_mismatched(current):
         return replace(as_it_is, stack=tensorflow | ({plugin.name: str(plugin.version)} if plugin else {}))
 
-    def has_gpu(plan: Plan) -> bool:
-        return plan.device == "gpu" and (may_bridge or not plan.bridge)
+    def on_gpu(request: Request) -> Goal | None:
+        with contextlib.suppress(NoStackError):
+            goal = _pair_for(current, replace(request, device="gpu"))
+            return goal if may_bridge or not goal.bridge else None
+        return None
 
-    if same_release and has_gpu(same_release):
-        goal = _pair_of(current, same_release)
+    if goal := on_gpu(same_release):
         its_plugin = {name: goal.stack[name] for name in goal.stack.keys() & current.matrix.plugins()}
         return replace(goal, at=replace(goal.at, tensorflow=at.tensorflow), stack=tensorflow | its_plugin)
     if plugin is None:
         return as_it_is
-
-    on_gpu = _try_to_choose(current, replace(same_keras, device="gpu"))
-    if on_gpu and has_gpu(on_gpu):
-        return _pair_of(current, on_gpu)
+    if goal := on_gpu(same_keras):
+        return goal
     note = "TensorFlow moves to the CPU: no stack with its Keras and this Python can use this GPU"
     return replace(as_it_is, at=replace(at, gpu=False, plugin=None), notes=(note,))
 
 
-def _choose(current: Inventory, request: Request) -> Plan:
-    return choose(current.machine, replace(request, python=current.env.version), current.matrix)
-
-
-def _try_to_choose(current: Inventory, request: Request) -> Plan | None:
-    try:
-        return _choose(current, request)
-    except NoStackError:
-        return None
-
-
-def _pair_of(current: Inventory, plan: Plan) -> Goal:
+def _pair_for(current: Inventory, request: Request) -> Goal:
+    """The TensorFlow and the plugin of the best stack for the environment's Python."""
+    plan = choose(current.machine, replace(request, python=current.env.version), current.matrix)
     stack = {name: version for name, version in plan.packages.items() if name in bounds.core(plan.matrix)}
     return Goal(matrix=current.matrix, at=plan.situation, stack=stack, current=current)
 

@@ -41,9 +41,13 @@ def _rescue_users_files(journal: Journal, aside: Path) -> None:
     is_rebuilt = journal.kind == "replace" and journal.step == "committed"
     for tree in (journal.new, journal.old):
         changed = [path for path in trees.walk(tree) if not trees.is_same(f"{tree}/{path}", f"{root}/{path}")]
-        # A package that was installed by hand during the change is set aside whole.
-        known = [each for each in ownership.packages(tree) if tree == journal.old or journal.installed(each)]
-        recorded = ownership.digests(tree, known) | ownership.written(tree) if changed else {}
+        recorded = ownership.written(tree)
+        if not all(map(ownership.is_ours, changed)):  # reading every RECORD takes a while
+            # A package that was installed by hand during the change is set aside whole.
+            known = [
+                each for each in ownership.packages(tree) if tree == journal.old or journal.installed(each)
+            ]
+            recorded |= ownership.digests(tree, known)
         of_guard = [path for site in ownership.sites(tree) for path in guard.paths(tree / site)]
         for path in changed:
             if ownership.is_replaceable(tree, path, recorded):

@@ -14,43 +14,37 @@ from tfmetal_setup.util.logs import logger
 def exclusive(root: Path) -> Iterator[None]:
     """Lock a folder for a change, making it if need be. Folders made here go again if they stay empty."""
     made: list[Path] = []
-    descriptor = None
-    try:
-        while descriptor is None:
-            made += itertools.takewhile(lambda folder: not folder.exists(), (root, *root.parents))
-            _make(root)
-            descriptor = _acquire(root, exclusive=True)
-        yield
-    finally:
-        for folder in made:
-            with contextlib.suppress(OSError):  # it is not empty, so it holds a result
-                folder.rmdir()
-        if descriptor is not None:
-            os.close(descriptor)
+    with contextlib.ExitStack() as held:
+        try:
+            while True:
+                made += itertools.takewhile(lambda folder: not folder.exists(), (root, *root.parents))
+                _make(root)
+                with contextlib.suppress(FileNotFoundError):  # the run that we waited for removed it
+                    if os.path.samestat(_acquire(root, held, exclusive=True), root.stat()):
+                        break
+            yield
+        finally:
+            for folder in made:
+                with contextlib.suppress(OSError):  # it is not empty, so it holds a result
+                    folder.rmdir()
 
 
 @contextlib.contextmanager
 def shared(root: Path) -> Iterator[None]:
     """Wait for a change under way, and hold off the next. A disk without locks can still be read."""
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
-            descriptor = _acquire(root, exclusive=False)
-            if descriptor is not None:
-                stack.callback(os.close, descriptor)
+            _acquire(root, held, exclusive=False)
         yield
 
 
 def is_taken(root: Path) -> bool:
     """Whether a change is under way."""
-    import fcntl
-
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+    try:
+        with contextlib.ExitStack() as held:
+            _acquire(root, held, exclusive=False, wait=False)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
     return False
 
 
@@ -62,20 +56,18 @@ def _make(root: Path) -> None:
         raise UsageError("bad-target", message, "Choose another folder.") from None
 
 
-def _acquire(root: Path, *, exclusive: bool) -> int | None:
-    """The descriptor that holds the lock. None if the run that we waited for removed the folder."""
+def _acquire(root: Path, held: contextlib.ExitStack, *, exclusive: bool, wait: bool = True) -> os.stat_result:
+    """Lock the folder until `held` closes, and tell which folder that was."""
     import fcntl  # Windows lacks it, and must get as far as its refusal
 
     mode = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
-    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
-        descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            logger.info("Waiting for another tfmetal-setup to finish with %s", root)
-            fcntl.flock(descriptor, mode)
-        if os.path.samestat(os.fstat(descriptor), root.stat()):
-            stack.pop_all()
-            return descriptor
-    return None
+    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    held.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if not wait:
+            raise
+        logger.info("Waiting for another tfmetal-setup to finish with %s", root)
+        fcntl.flock(descriptor, mode)
+    return os.fstat(descriptor)

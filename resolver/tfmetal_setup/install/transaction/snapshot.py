@@ -46,13 +46,9 @@ def _move_environment(root: Path, tree: Path) -> None:
 
 
 def _pips_packages(journal: Journal) -> list[Distribution]:
-    installed = {package.name: package for package in ownership.packages(journal.root)}
-    of_conda = conda.owners(journal.root, installed)
-    return [
-        package
-        for package in ownership.packages(journal.root)
-        if package.name not in of_conda or journal.installed(package)
-    ]
+    packages = ownership.packages(journal.root)
+    of_conda = conda.owners(journal.root)
+    return [each for each in packages if each.path.name not in of_conda or journal.installed(each)]
 
 
 def _changeable_files(root: Path, packaged: Collection[str], skip: Container[str] = ()) -> list[str]:
@@ -67,7 +63,7 @@ def _changeable_files(root: Path, packaged: Collection[str], skip: Container[str
     for folder in (*ownership.sites(root), *shared):
         paths.update(trees.walk(root, folder, skip))
     # conda goes on listing the files of a package that pip has replaced.
-    paths -= conda.files(root).difference(packaged)
+    paths -= conda.files(root).keys() - packaged
     return sorted(path for path in paths if not ownership.is_bytecode(path))
 
 
