@@ -51,6 +51,7 @@ def test_the_command_that_a_conflict_offers_brings_the_installed_packages_that_f
 def test_what_fits_nowhere_or_does_not_exist(env):
     assert "No stack fits" in cli_json("add", env, "future-science", status=3)["error"]["hint"]
     assert "pandsa" in cli_json("add", env, "pandsa", status=2)["error"]["message"]
+    assert "opencv-python" in cli_json("add", env, "cv2", status=2)["error"]["hint"]
     assert "numpy" in cli_json("create", "new", "--with", "future-science", status=3)["error"]["message"]
     assert not Path("new").exists()
 

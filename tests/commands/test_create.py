@@ -103,25 +103,17 @@ def test_what_is_not_an_environment_is_never_touched(force):
     assert not Path("nowhere").exists()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "train.py",
-        "bin/run.sh",
-        "lib/mine.py",
-        ".gitignore",
-        "pip.conf",
-        "bin/activate",
-        f"lib/python{toy.PYTHON}/site-packages/sitecustomize.py",
-    ],
-)
-def test_a_rebuild_keeps_a_users_file(name):
+def test_a_rebuild_keeps_the_users_files():
     create("env")
-    with Path("env", name).open("a") as file:
-        file.write("\nmine = 1\n")
-    folders = create("env", "--force")["set_aside"]
-    assert bool(folders) == (name == "bin/activate")  # the new environment needs its own
-    assert "mine = 1" in Path(*folders or ["env"], name).read_text()
+    site = f"lib/python{toy.PYTHON}/site-packages"
+    staying = ["train.py", "bin/run.sh", "lib/mine.py", ".gitignore", "pip.conf", f"{site}/sitecustomize.py"]
+    for name in (*staying, "bin/activate"):
+        with Path("env", name).open("a") as file:
+            file.write("\nmine = 1\n")
+    (folder,) = create("env", "--force")["set_aside"]
+    assert list(snapshot(folder)) == ["bin/activate"]  # the new environment needs its own
+    for file in (*(Path("env", name) for name in staying), Path(folder, "bin/activate")):
+        assert "mine = 1" in file.read_text()
 
 
 @pytest.mark.parametrize("maker", [["venv", "--without-pip"], ["uv", "venv", "-p", sys.executable]])
@@ -132,9 +124,7 @@ def test_a_hand_made_environment_is_replaced_only_with_force(maker):
     assert "toy==1.0" in create("env", "--force")["dropped"]
 
 
-@pytest.mark.parametrize(
-    "name", ["my env", 'it\'s "x"', "café [1]", "-dash", "v1", "3.11", "$(touch pwned)", "50%#?", "a\\b"]
-)
+@pytest.mark.parametrize("name", ['-it\'s "x" café [1] $(touch pwned) 50%#? a\\b', "v1", "3.11"])
 def test_any_name_works_and_the_printed_command_activates_it(name):
     output = cli("create", "--no-verify", "--with", "toy", "--", name).stdout
     activate = output.partition("Activate it with: ")[2].strip()
@@ -188,26 +178,16 @@ def test_a_python_is_found_past_a_broken_shim(cwd, monkeypatch):
     assert create("other", "--python", "./python3", status=2)["error"]["code"] == "bad-python"
 
 
-@pytest.mark.parametrize(
-    ("text", "code"),
-    [
-        ("", "bad-receipt"),
-        ('{"format": 1', "bad-receipt"),
-        ("[]", "bad-receipt"),
-        ('{"format": 2}', "newer-format"),
-    ],
-)
-def test_a_damaged_or_newer_receipt_is_an_error_until_force(text, code):
+def test_a_damaged_or_newer_receipt_is_an_error_until_force():
     create("env")
-    Path("env/tfmetal-receipt.json").write_text(text)
-    before = snapshot("env")
-    assert (
-        create("env", status=2)["error"]["code"]
-        == cli_json("add", "env", "toy", status=2)["error"]["code"]
-        == code
-    )
-    assert code in [finding["id"] for finding in cli_json("doctor", "env")["findings"]]
-    assert snapshot("env") == before
+    damaged = dict.fromkeys(["", '{"format": 1', "[]", '{"format": 1}'], "bad-receipt")
+    for text, code in (damaged | {'{"format": 2}': "newer-format"}).items():
+        Path("env/tfmetal-receipt.json").write_text(text)
+        before = snapshot("env")
+        assert create("env", status=2)["error"]["code"] == code
+        assert cli_json("add", "env", "toy", status=2)["error"]["code"] == code
+        assert code in [finding["id"] for finding in cli_json("doctor", "env")["findings"]]
+        assert snapshot("env") == before
     create("env", "--force")
 
 

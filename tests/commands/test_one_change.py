@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tomlkit
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -15,11 +16,12 @@ import tfmetal_setup as api
 import toy
 import toy_team
 from accidents import contents, killed_at
-from support import GOLDEN, cli, cli_json, run_python, snapshot, uv, versions
+from support import GOLDEN, HERE, cli, cli_json, record_cures, run_python, snapshot, uv, versions
 from tfmetal_setup import environment
 from tfmetal_setup import settings as tool_settings
 from tfmetal_setup.environment import guard
 from tfmetal_setup.install import transaction
+from tfmetal_setup.util import wheels
 from toy_team import make_conda, write_project
 
 pytestmark = toy_team.needs_plugin
@@ -245,12 +247,36 @@ def test_a_hold_on_the_cpu_is_reported_kept_and_undone_with_the_rest(checks):
     checks.meanwhile = lambda: None
     again = api.create("env")
     assert (again.outcome, again.device) == ("unchanged", "cpu")
+    assert "on the CPU" in cli("upgrade", "env", "--dry-run").stdout
     assert [finding["id"] for finding in cli_json("doctor", "env", "--fix", status=1)["findings"]] == [
         "held-on-cpu"
     ]
     Path("env").rename("moved")
     assert api.upgrade("moved", verify=False).device == "cpu"
     assert api.upgrade("moved", tensorflow="2.15", verify=False).device == "gpu"
+
+
+def test_upgrade_to_a_bridged_stack_and_back(checks):
+    """The plugin leaves site-packages for the guard's wheel, and what was proved of the old pair goes."""
+    file = Path(os.environ["TFMETAL_SETUP_MATRIX"])
+    matrix = tomlkit.parse(file.read_text())
+    bridge = {"plugin": "toy-metal==1.0", "python": toy.PYTHON, "sha256": wheels.sha256(toy_team.PLUGIN[1])}
+    matrix["stacks"][-1]["builds"][HERE.platform]["bridge"] = bridge
+    file.write_text(tomlkit.dumps(matrix))
+    env = api.create("env", packages=["toy"]).path
+    record_cures(environment.find(env), ["cpu:Tanh"])
+    carried = env / SITE / environment.CARRIED_PLUGIN / "tensorflow-plugins/libtoy.so"
+
+    foretold = api.upgrade(env, tensorflow="2.22", dry_run=True).changes
+    done = api.upgrade(env, tensorflow="2.22")
+    assert (done.changes, done.device, done.set_aside) == (foretold, "gpu", ())
+    assert "cpu:Tanh" not in done.cures
+    assert "toy-metal 1.0 removed" in done.changes
+    assert (carried.exists(), environment.find(env).plugins(), checks.runs) == (True, [], 2)
+    assert (api.upgrade(env).outcome, api.doctor(env).findings) == ("unchanged", ())
+
+    assert api.upgrade(env, tensorflow="2.18").device == "gpu"
+    assert (carried.exists(), {"toy", "toy-metal"} <= versions(env).keys()) == (False, True)
 
 
 def test_remove_takes_what_only_the_package_needed(index):

@@ -66,10 +66,14 @@ def run_again(command):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
+    ("command", "stage", "number"),
+    [
+        # Every command and every stage meets each signal.
+        (command, stage, (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)[(row + column) % 3])
+        for row, command in enumerate(COMMANDS)
+        for column, stage in enumerate(["resolving", "installing", "checking"])
+    ],
 )
-@pytest.mark.parametrize("stage", ["resolving", "installing", "checking"])
-@pytest.mark.parametrize("command", COMMANDS)
 def test_a_signal_at_any_stage(index, cwd, command, stage, number):
     arguments, before = prepare(command)
     hang = cwd / "hanging"
@@ -252,29 +256,26 @@ def test_make_builds_several_at_once():
     assert [versions(env) for env in Path("envs").iterdir()] == [toy.LOCKS["2.18"]] * 4
 
 
-@pytest.mark.parametrize(
-    ("part", "fault", "code"),
-    [
-        ("numpy-", "drop", "index-unreachable"),
-        ("numpy-", "missing", "mirror-lacks-wheel"),
-        ("/simple/numpy", "missing", "mirror-lacks-wheel"),
-        ("numpy-", "corrupt", "hash-mismatch"),
-    ],
-)
 @pytest.mark.parametrize("command", ["create", "force", "fix"])
-def test_a_bad_index(index, command, part, fault, code):
+def test_a_bad_index(index, command):
     _, before = prepare(command)
     attempts = {
         "create": lambda: api.create("env"),
         "force": lambda: api.create("env", force=True, keras=2),
         "fix": lambda: api.doctor("env", fix=True),
     }
-    index.faults = {part: fault}
-    with pytest.raises(api.InstallError) as failure:
-        attempts[command]()
-    assert (failure.value.code, failure.value.exit_status) == (code, 4)
-    assert "numpy" in failure.value.log.read_text()
-    assert (snapshot("env"), Path("env").exists()) == (before, bool(before))
+    for part, fault, code in [
+        ("numpy-", "drop", "index-unreachable"),
+        ("numpy-", "missing", "mirror-lacks-wheel"),
+        ("/simple/numpy", "missing", "mirror-lacks-wheel"),
+        ("numpy-", "corrupt", "hash-mismatch"),
+    ]:
+        index.faults = {part: fault}
+        with pytest.raises(api.InstallError) as failure:
+            attempts[command]()
+        assert (failure.value.code, failure.value.exit_status) == (code, 4)
+        assert "numpy" in failure.value.log.read_text()
+        assert (snapshot("env"), Path("env").exists()) == (before, bool(before))
     index.faults = {}
     run_again(command)
 

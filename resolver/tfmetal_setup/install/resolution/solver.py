@@ -16,7 +16,7 @@ from tfmetal_setup.install import uv
 from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.matrix import Situation
-from tfmetal_setup.planning.requirements import GUARD
+from tfmetal_setup.planning.requirements import GUARD, names
 from tfmetal_setup.util import addresses
 from tfmetal_setup.util.files import write_lines
 
@@ -83,15 +83,15 @@ class Solver:
         file.write_text(tomlkit.dumps(document), encoding="utf-8")
         return replace(self, tied=tied, project=file)
 
-    def _index_of_each(self, names: Iterable[str]) -> dict[str, str]:
+    def _index_of_each(self, packages: Iterable[str]) -> dict[str, str]:
         """The address of the index that has each package. Those from a folder of wheels are left out."""
         # With nothing to resolve, uv only prints its settings. They have the passwords that annotations lack.
         settings = self._compile([], ["--emit-index-url", "--emit-find-links"])
         configured = re.findall(r"(?m)^--\S*index-url (\S+)", settings)
         if len(configured) == 1 and "--find-links" not in settings:
-            return dict.fromkeys(names, configured[0])
+            return dict.fromkeys(packages, configured[0])
 
-        output = self._compile(names, ["--no-deps", "--no-annotate", "--emit-index-annotation"])
+        output = self._compile(packages, ["--no-deps", "--no-annotate", "--emit-index-annotation"])
         found = {}
         for name, origin in _ORIGIN.findall(output):
             for address in configured:
@@ -200,11 +200,10 @@ class Solver:
         raise ConflictError("conflict", why, "Loosen the packages' versions.")
 
     def _no_such_package(self, name: str) -> UsageError:
-        message = f"The index has no package named {name}."
-        if where := self.asked_in.get(name):
-            hint = f"Check its spelling in {where}."
-            return UsageError("no-package", message, hint)
-        return UsageError("no-package", message, "Check its spelling.")
+        place = f" in {where}" if (where := self.asked_in.get(name)) else ""
+        meant = names.imported_as(name)
+        hint = f"Ask for {meant}{place}, which provides it." if meant else f"Check its spelling{place}."
+        return UsageError("no-package", f"The index has no package named {name}.", hint)
 
     def _attempt(
         self, lines: Iterable[str], options: Sequence[uv.Argument]

@@ -29,6 +29,7 @@ class _Conda:
 class _Names:
     dropped: tuple[_Dropped, ...]
     placeholders: dict[str, str]
+    imports: dict[str, str]
     conda: _Conda
 
 
@@ -44,6 +45,11 @@ def why_dropped(name: str, *, on_a_mac: bool = False, in_a_file: bool = True) ->
 def placeholder_for(name: str) -> str:
     """The package that this name stands for; empty if it is no placeholder."""
     return _load().placeholders.get(name, "")
+
+
+def imported_as(name: str) -> str:
+    """The package that programs import by this name; empty if that is not known."""
+    return _load().imports.get(name, "")
 
 
 def renamed_from_conda(name: str) -> str:
