@@ -1,36 +1,35 @@
-"""Make every process of this Python take Linux for a Mac with the same processor. `make newest` runs it.
+"""Make every process of this Python take Linux for a Mac with Apple silicon. `make newest` runs it.
 
-Only the answers of macOS's commands change, and the user's folders. The environments that the quick tests
-build still run Linux, and their wheels are pure Python.
+Only the answers of macOS's commands change, the user's folders and the name of the processor. The
+environments that the quick tests build still run Linux, and their wheels are pure Python.
 """
 
-import os
 import sys
 import sysconfig
 from pathlib import Path
 
-APPLE_SILICON = "machdep.cpu.brand_string: Apple M2\nhw.optional.arm64: 1"
-INTEL = "machdep.cpu.brand_string: Intel(R) Xeon(R) W-2140B CPU @ 3.20GHz"
-DISPLAYS = '{"SPDisplaysDataType": [{"sppci_model": "AMD Radeon Pro Vega 56"}]}'
+SYSCTL = "kern.osproductversion: 15.6\nmachdep.cpu.brand_string: Apple M2\nhw.optional.arm64: 1"
 
 
 def pose():
     import platformdirs.macos
 
     from tfmetal_setup import machine
+    from tfmetal_setup.util import interpreter, process
 
-    is_arm = os.uname().machine == "aarch64"
     platformdirs.PlatformDirs = platformdirs.macos.MacOS
-    machine._SYSCTL = ("/bin/echo", f"kern.osproductversion: 15.6\n{APPLE_SILICON if is_arm else INTEL}")
-    machine._DISPLAYS = ("/bin/echo", DISPLAYS)
+    machine._SYSCTL = ("/bin/echo", SYSCTL)
     detect = machine.detect
     machine.detect = lambda: machine._detect_mac() if machine.sys.platform == "linux" else detect()
-    if is_arm:
-        from tfmetal_setup.util import interpreter
+    interpreter._PROBE = interpreter._PROBE.replace("platform.machine()", "'arm64'")
 
-        interpreter._PROBE = interpreter._PROBE.replace(
-            "platform.machine()", "'arm64'"
-        )  # macOS's word for it
+    def run_with_arm_pythons(*arguments, run=process.run, **options):
+        done = run(*arguments, **options)
+        if "--only-installed" in done.args:  # uv's list of Pythons
+            done.stdout = done.stdout.replace('"arch":"x86_64"', '"arch":"aarch64"')
+        return done
+
+    process.run = run_with_arm_pythons
 
 
 if __name__ == "__main__" and sys.platform != "darwin":

@@ -56,6 +56,8 @@ def set_up(index, monkeypatch, *, plugin_here=True):
             pins.append(_pin(index, "toy-metal", "1.0", " or ".join(map(lock.platform_marker, with_plugin))))
         (file.parent / f"locks/{release.rpartition('.')[0]}.txt").write_text(lock.text(pins))
     file.write_text(text)
+    links = {"apple-silicon": {release: {"1.0": 0} for release in STACKS}}  # no import is unresolved
+    (file.parent / "locks/audits.json").write_text(json.dumps({"links": links}))
     monkeypatch.delenv("TFMETAL_SETUP_PYTHON")
     monkeypatch.setenv("UV_PYTHON", toy.PYTHON)
     return index

@@ -179,7 +179,7 @@ def test_under_the_guard_it_gives_what_a_cpu_gives(mac, stack, name):
 
 @pytest.mark.parametrize("stack", ["2.15", "2.18"])
 def test_the_dropped_relu_is_the_reported_one(mac, stack):
-    assert set(mac(stack).unguarded["dense_relu"][:-1]) == {-11}  # the last is a loss
+    assert set(mac(stack).unguarded["dense_relu"]) >= {-11, 11}
     assert set(mac(stack).on_cpu["dense_relu"]) == {0}
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import standin
-from support import MATRIX, find_python, record_cures, uv
+from support import MATRIX, find_python, needs_standin, record_cures, uv
 from tfmetal_setup import environment
 from tfmetal_setup.install import guard
 from tfmetal_setup.util import process
@@ -278,6 +278,7 @@ def probe(env, prologue="", **variables):
     return {"relu": relu, "gpus": gpus, "warnings": done.stderr.count("tfmetal guard:")}
 
 
+@needs_standin
 def test_the_dropped_relu_is_cured_on_real_tensorflow(make_twin):
     env = environment.find(make_twin("2.18"))
     standin.install(env.root)
