@@ -67,6 +67,8 @@ def _as_text(creation: api.Creation) -> str:
     rows = [("Installed", text.headline(plan)), ("Device", device), ("Proved", _proof(creation))]
     if creation.device == "gpu":
         rows += _guard(creation)
+    if creation.outcome == "updated" and creation.changes:
+        rows.append(("Changed", "; ".join(creation.changes)))
     if creation.kernel:
         rows.append(("Kernel", creation.kernel))
     if creation.dropped:

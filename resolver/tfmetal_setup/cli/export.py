@@ -33,7 +33,7 @@ from tfmetal_setup.cli.output import say, show
 def export(as_json: bool, **arguments: Any) -> int:
     """Write a stack, or what ENV holds, for pip, uv, Poetry or Pipenv."""
     result = api.export(**arguments)
-    summary = _summary(result, is_of_environment=arguments["env"] is not None)
+    summary = _summary(result)
     is_in_a_file = arguments["output"] or arguments["format"] == "pyproject"
     if not is_in_a_file:
         say(summary, err=True)
@@ -43,10 +43,8 @@ def export(as_json: bool, **arguments: Any) -> int:
     return show(summary if is_in_a_file else result.text.rstrip())
 
 
-def _summary(result: api.Export, *, is_of_environment: bool) -> str:
+def _summary(result: api.Export) -> str:
     devices = ", ".join(f"{platform} {device.upper()}" for platform, device in result.devices.items())
     lines = [f"TensorFlow {result.plan.stack.tensorflow}: {devices}"]
     lines += [f"Wrote {text.path(file)}" for file in result.files]
-    if "windows" not in result.devices and not is_of_environment:
-        lines.append("For Windows too, create an environment and export that.")
     return "\n".join(lines)
