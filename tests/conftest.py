@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or LIEF would report its objects as leaked
+
+
 @pytest.fixture(scope="session")
 def shared_folder(tmp_path_factory):
     """A folder that every worker of this run sees."""
@@ -45,6 +49,10 @@ def _apart_from_the_user(shared_folder):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(USERS_VARIABLES)]:
             patch.delenv(name)
+        # pyenv's shims are slow to start, and the tool finds its Pythons without them.
+        pyenv = os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv")
+        patch.setenv("PYENV_ROOT", pyenv)
+        patch.setenv("PATH", ":".join(each for each in os.get_exec_path() if each != f"{pyenv}/shims"))
         patch.setenv("HOME", str(home))
         # The toy stacks are for this Python, which the tool must find even if uv or conda keeps it off PATH.
         patch.setenv("PATH", f"{os.environ['PATH']}:{os.path.dirname(os.path.realpath(sys.executable))}")

@@ -98,7 +98,7 @@ def test_the_github_actions_job(cwd):
     assert "Ran 1 test" in [run_step(script) for script in scripts][-1].stderr
 
     Path("requirements.txt").write_text("tensorflow==2.20.0\n")
-    assert "No stack that fits can use a GPU" in run_step(scripts[0], status=3).stderr
+    assert "cannot run on the GPU" in run_step(scripts[0], status=3).stderr
 
 
 def test_a_folder_of_wheels_serves_a_machine_with_no_network(index, tool_wheel, cwd, monkeypatch):
