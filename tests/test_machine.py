@@ -81,11 +81,11 @@ def test_each_mac_is_recognised_and_gets_its_stack(mac, output, described, chose
 
 def test_a_mac_newer_than_the_matrix_gets_notes(mac):
     mac(sysctl("31.0", "Apple M9", 1, 0))
-    chip, macos = plan().choice.notes
+    chip, macos = plan().notes
     assert "M9" in chip
     assert "macOS 31.0" in macos
     mac(sysctl("15.0", "Apple M4", 1, 0))
-    assert plan().choice.notes == ()
+    assert plan().notes == ()
 
 
 @pytest.mark.parametrize("output", [[""], [sysctl("14.7", XEON), "not json"]])

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tfmetal_setup.environment.proof import Check
     from tfmetal_setup.faults import Finding
     from tfmetal_setup.install.apply import Result
-    from tfmetal_setup.planning.planner import Plan
+    from tfmetal_setup.planning.plan import Plan
 
 __all__ = [
     "Bench", "Check", "CheckError", "Comparison", "Creation", "Diagnosis", "Export", "Finding",
@@ -46,7 +46,7 @@ _MODULES = {
     "faults": ("Finding",),
     "commands.plan": ("plan",),
     "install.apply": ("Result",),
-    "planning.planner": ("Plan",),
+    "planning.plan": ("Plan",),
     "commands.bench": ("Bench", "bench"),
     "checks.verification": ("Verification",),
     "commands.upgrade": ("Upgrade", "upgrade"),

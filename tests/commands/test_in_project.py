@@ -135,6 +135,16 @@ def test_uv_keeps_the_stack_and_the_guard_here_and_in_a_clone(ours, gpu_index, c
     assert not [path for path in gpu_index.asked if "tfmetal" in path]
 
 
+def test_at_most_ten_lines_change_in_a_project_that_builds_a_wheel(ours):
+    file = ours / "pyproject.toml"
+    before = f'{PROJECT}\n[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"\n'
+    file.write_text(before)
+    for stack in ("2.18", "2.15"):
+        after = export(file, format="pyproject", tensorflow=stack).text
+        changed = [line for line in difflib.ndiff(before.splitlines(), after.splitlines()) if line[0] in "+-"]
+        assert 0 < len(changed) <= 10, after
+
+
 def test_plan_is_for_the_project_in_the_current_folder(ours, monkeypatch):
     monkeypatch.chdir(ours)
     write_project(ours, '"plot", "tensorflow<2.16"')
@@ -325,7 +335,7 @@ def test_changing_stack_device_and_packages(ours, gpu_index):
     changes = upgrade(env, device="cpu", verify=False).changes
     assert "everyone who uses the project on apple-silicon" in changes[0]
     assert changes[1].startswith("TensorFlow leaves the GPU")
-    assert "pyproject.toml has no plugin" in make(ours).plan.choice.reason
+    assert "pyproject.toml has no plugin" in make(ours).plan.reason
     assert upgrade(env, verify=False).changes == ()
     assert upgrade(env, device="gpu", verify=False).device == "gpu"
 

@@ -8,8 +8,7 @@ from tfmetal_setup.environment import Environment
 from tfmetal_setup.environment.proof import Check
 from tfmetal_setup.faults import Finding
 from tfmetal_setup.faults.explain import explain
-from tfmetal_setup.machine import Machine
-from tfmetal_setup.planning.choice import Device
+from tfmetal_setup.machine import Device, Machine
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def _as_text(creation: api.Creation) -> str:
     if creation.outcome == "unchanged":
         return f"{folder} is up to date: {text.headline(plan)}. Proved: {_proof(creation)}."
 
-    device = f"The GPU of {plan.machine}" if plan.device == "gpu" else plan.choice.reason
+    device = f"The GPU of {plan.machine}" if plan.device == "gpu" else plan.reason
     if creation.device != plan.device:
         device = "The CPU, as it failed its checks on the GPU"
     rows = [("Installed", text.headline(plan)), ("Device", device), ("Proved", _proof(creation))]
@@ -77,7 +77,7 @@ def _as_text(creation: api.Creation) -> str:
     rows += [("Note", fault.note) for fault in plan.faults if not fault.cures and fault.severity != "info"]
     # These notes ask whether the stack works here. The checks answer that, unless no Mac has run it.
     if plan.bridge or not creation.checks:
-        rows += [("Note", note) for note in plan.choice.notes]
+        rows += [("Note", note) for note in plan.notes]
 
     heading = f"{creation.outcome.capitalize()} {folder}"
     next_step = f"Activate it with: source {text.path(creation.path / 'bin/activate')}"

@@ -40,7 +40,7 @@ def _as_text(plan: api.Plan, *, verbose: bool) -> str:
             [*lines, "", "-v adds why no newer release was chosen, the evidence, and each fault."]
         )
 
-    lines += text.section("Why not a newer release", text.columns(plan.choice.rejected.items()))
+    lines += text.section("Why not a newer release", text.columns(plan.rejected.items()))
     lines += text.section("Evidence", text.columns(_evidence(plan)))
     lines += text.section(
         "The guard works around", text.indented(each.note for each in plan.faults if each.cures)
@@ -58,11 +58,11 @@ def _summary(plan: api.Plan, *, verbose: bool) -> list[tuple[str, str]]:
     rows = [("Installs", text.headline(plan))]
     if added := plan.requested if verbose else _first_few(plan.requested):
         rows.append(("Adds", ", ".join(added)))
-    rows.append(("Why", plan.choice.reason))
+    rows.append(("Why", plan.reason))
     if plan.cures:
         rows.append(("Guard", text.guard(plan)))
     rows += [("Beware", fault.note) for fault in plan.faults if not fault.cures]
-    return rows + [("Note", note) for note in plan.choice.notes]
+    return rows + [("Note", note) for note in plan.notes]
 
 
 def _evidence(plan: api.Plan) -> list[tuple[str, str]]:
@@ -82,7 +82,7 @@ def _as_data(plan: api.Plan) -> to_json.Data:
     return {
         **to_json.plan(plan),
         "evidence": to_json.evidence(evidence) | from_here,
-        "rejected": plan.choice.rejected,
+        "rejected": plan.rejected,
         "cures": plan.cures,
         "faults": [{"id": fault.id, "note": fault.note, "cures": fault.cures} for fault in plan.faults],
     }

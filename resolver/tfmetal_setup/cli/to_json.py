@@ -31,8 +31,8 @@ def plan(value: Plan) -> Data:
     return {
         "machine": machine(value.machine),
         "stack": stack,
-        "reason": value.choice.reason,
-        "notes": value.choice.notes,
+        "reason": value.reason,
+        "notes": value.notes,
         "replaced": value.wanted.changes,
         "requested": value.requested,
     }

@@ -14,7 +14,7 @@ from tfmetal_setup.checks import fused, launcher, report, status
 from tfmetal_setup.environment import Environment, guard
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install import transaction
-from tfmetal_setup.planning.choice import Device
+from tfmetal_setup.machine import Device
 from tfmetal_setup.settings import StrPath
 from tfmetal_setup.util import logs
 from tfmetal_setup.util.logs import logger

@@ -9,7 +9,9 @@ from tfmetal_setup import matrix, settings
 from tfmetal_setup.errors import NoStackError, UsageError, reporting
 from tfmetal_setup.machine import Machine, describe
 from tfmetal_setup.matrix import bounds
-from tfmetal_setup.planning.planner import Plan, Planner
+from tfmetal_setup.planning import request
+from tfmetal_setup.planning.choice import choose
+from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.requirements import GUARD
 from tfmetal_setup.settings import Options, Settings, StrPath
 from tfmetal_setup.util import files
@@ -36,8 +38,7 @@ def plan(
         with reporting():
             if in_project := _plan_for_project(path or ".venv", chosen, machine):
                 return in_project
-    planner = Planner.of(chosen, machine, known)
-    return _with_note_for_teams(planner, planner.first())
+    return _with_note_for_teams(choose(machine, request.read(chosen, machine, known), known))
 
 
 def _plan_for_project(path: StrPath, chosen: Settings, machine: Machine) -> Plan | None:
@@ -50,33 +51,31 @@ def _plan_for_project(path: StrPath, chosen: Settings, machine: Machine) -> Plan
     if found is None or found.manager != "uv":
         return None
     from tfmetal_setup.install import backends
-    from tfmetal_setup.install.project.listing import Listing
+    from tfmetal_setup.install.project.pyproject import DEPENDENCIES, PyProject
 
     env = environment.find(root) if (root / "pyvenv.cfg").is_file() else None
     backend = backends.of(path, root, env, chosen, machine)
     planned = backend.with_best_python(backend.plan())
 
-    listed = Listing(found.folder, project.read(found.file)).dependencies
+    listed = PyProject(found.folder, project.read(found.file)).lines_at(DEPENDENCIES)
     markers, of_the_stack = machine.markers(planned.python), {*bounds.core(planned.matrix), GUARD}
     own = [line for line in listed if line.name not in of_the_stack and line.applies(markers)]
     planned = replace(planned, wanted=replace(planned.wanted, lines=[*own, *planned.wanted.lines]))
-    return _with_note(planned, f"This is for the uv project in {found.folder}.")
+    return planned.with_note(f"This is for the uv project in {found.folder}.")
 
 
-def _with_note_for_teams(planner: Planner, planned: Plan) -> Plan:
+def _with_note_for_teams(planned: Plan) -> Plan:
     """A request that leaves the release open gets the best one for each machine, and those differ."""
-    if planned.machine.platform == "apple-silicon" or not (planner.wanted.lines or planned.machine.macos):
+    if planned.machine.platform == "apple-silicon" or not (
+        planned.request.packages.lines or planned.machine.macos
+    ):
         return planned
-    mac = describe(str(planner.matrix.newest_macos), "M1")
+    mac = describe(str(planned.matrix.newest_macos), "M1")
     try:
-        other = replace(planner, machine=mac).first().stack
+        other = choose(mac, planned.request, planned.matrix).stack
     except (NoStackError, UsageError):
         return planned
     if other is planned.stack:
         return planned
     note = f"Apple silicon gets TensorFlow {other.id} with Keras {other.keras} for the same request."
-    return _with_note(planned, f"{note} To share one release, name it with --tensorflow.")
-
-
-def _with_note(planned: Plan, note: str) -> Plan:
-    return planned.with_note(note)
+    return planned.with_note(f"{note} To share one release, name it with --tensorflow.")

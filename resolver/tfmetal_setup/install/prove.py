@@ -8,8 +8,8 @@ from tfmetal_setup.checks.runner import check_and_cure
 from tfmetal_setup.checks.verification import Hold, Verification
 from tfmetal_setup.environment import Environment, guard
 from tfmetal_setup.errors import CheckError
+from tfmetal_setup.machine import Device
 from tfmetal_setup.matrix import Matrix, Situation
-from tfmetal_setup.planning.choice import Device
 from tfmetal_setup.util import files
 from tfmetal_setup.util.logs import logger
 

@@ -50,6 +50,16 @@ def limits(matrix: Matrix, at: Situation, versions: Mapping[str, str]) -> dict[s
     return found
 
 
+def every_bound(matrix: Matrix) -> set[str]:
+    """All that `constraints` gives on any stack, but for the pins and the plugin."""
+    lines = {str(cap.require) for cap in matrix.caps}
+    for addon in matrix.addons:
+        lines.add(f"{addon.name}<0")
+        for stack in matrix.stacks:
+            lines.update(str(need) for need in addon.requirements(stack.tensorflow) if need.specifier)
+    return lines
+
+
 def companions(matrix: Matrix, at: Situation, names: Collection[str]) -> list[str]:
     """What must be installed with these add-ons, though they do not ask for it."""
     addons = [addon for addon in applying(matrix.addons, at) if addon.name in names]

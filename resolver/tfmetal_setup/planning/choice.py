@@ -9,13 +9,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from packaging.version import Version
 
 from tfmetal_setup.errors import NoStackError
 from tfmetal_setup.machine import Device, Machine
-from tfmetal_setup.matrix import Matrix, Situation, Stack, applying, lock, minor
+from tfmetal_setup.matrix import Matrix, Stack, applying, lock, minor
 from tfmetal_setup.planning import fit
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.request import Request, python_objection, releases
@@ -57,11 +56,6 @@ def exactly(
     """The plan for this very stack, whatever the request and its packages would choose."""
     plan = choose(machine, Request(stack, None, python, device), matrix)
     return replace(plan, request=request).on(python)
-
-
-def keras_of(matrix: Matrix, tensorflow: Version) -> Literal[2, 3]:
-    """The Keras generation of any release, going by the nearest stack."""
-    return matrix.keras_of(tensorflow)
 
 
 def unavailable(machine: Machine, stack: Stack) -> str:
@@ -289,24 +283,3 @@ def _notes(plan: Plan) -> tuple[str, ...]:
     if plan.request.tensorflow == "latest" and datetime.date.today() - matrix.updated > _STALE_AFTER:
         notes.append(f"The matrix dates from {matrix.updated}; a newer one may have a later TensorFlow.")
     return tuple(notes)
-
-
-# SHIM
-Choice = Plan
-__all__ = [
-    "Choice",
-    "Device",
-    "Request",
-    "choose",
-    "exactly",
-    "gpu_stacks",
-    "keras_of",
-    "obstacle",
-    "releases",
-    "situation",
-    "unavailable",
-]
-
-
-def situation(machine: Machine, stack: Stack, python: Version, device: Device) -> "Situation":
-    return stack.situation(machine, python, device)

@@ -212,23 +212,23 @@ def _about_core(line: Line, wanted: Requirements, matrix: Matrix, at: Situation,
     ours = " and ".join(f"{name}=={locked[name]}" for name in locked if name in core)
     is_met = line.name in locked and not line.url and locked[line.name] in line.versions
     change = f"{'answered' if is_met else 'replaced'} by the stack's {ours}"
-    if _is_other_tensorflow(line, matrix, at):
+    if is_other_tensorflow(line, matrix, at):
         markers = at.machine.markers(at.python)
         for rival in wanted.lines:
-            is_for_this = rival.name in matrix.distributions and not _is_other_tensorflow(rival, matrix, at)
+            is_for_this = rival.name in matrix.distributions and not is_other_tensorflow(rival, matrix, at)
             if is_for_this and rival.versions and rival.applies(markers):
                 return f"{change}; it disagrees with {rival}, and looks left over from before an upgrade"
     return change
 
 
-def _is_other_tensorflow(line: Line, matrix: Matrix, at: Situation) -> bool:
+def is_other_tensorflow(line: Line, matrix: Matrix, at: Situation) -> bool:
     return line.name in matrix.distributions and at.tensorflow not in releases(minor_releases([line]))
 
 
 def on_top_of(wanted: Requirements, matrix: Matrix, at: Situation, installed: Versions) -> Requirements:
     """Like `remainder`, for an installed stack. A line for another TensorFlow stays, to be refused."""
     left = remainder(wanted, matrix, at, installed)
-    left.lines += [line for line in wanted.lines if _is_other_tensorflow(line, matrix, at)]
+    left.lines += [line for line in wanted.lines if is_other_tensorflow(line, matrix, at)]
     return left
 
 

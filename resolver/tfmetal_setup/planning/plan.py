@@ -39,10 +39,6 @@ class Plan:
         return replace(self, notes=(*self.notes, note))
 
     @property
-    def choice(self) -> "Plan":  # SHIM
-        return self
-
-    @property
     def python(self) -> Version:
         return self.pythons[0]
 

@@ -12,8 +12,9 @@ from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import UsageError, reporting
 from tfmetal_setup.install import project, pythons, transaction
 from tfmetal_setup.install.backends.uv_project import UvProject
-from tfmetal_setup.install.project import advice, draft, editing, fitting, pyproject
+from tfmetal_setup.install.project import advice, draft, stack
 from tfmetal_setup.install.project import packages as project_packages
+from tfmetal_setup.install.project.pyproject import FILE
 from tfmetal_setup.install.team import Team, installed_stack
 from tfmetal_setup.machine import Device, Machine, describe, detect
 from tfmetal_setup.matrix import load
@@ -158,31 +159,27 @@ def _choose_for_project(chosen: Settings, machine: Machine, file: Path) -> Expor
     owner = project.Project(file.parent, "uv")
     backend = UvProject(file.parent / ".venv", machine, load(chosen.matrix), chosen, None, owner)
     plan = backend.plan()
-    team = Team.of(plan.matrix, *backend.stack_for(plan, backend.request))
+    team = backend.team_for(plan)
     return _edit_project(plan, team, [], file, overrule=bool(chosen.tensorflow))
 
 
 def _edit_project(plan: Plan, team: Team, packages: list[str], file: Path, *, overrule: bool) -> Export:
     """The edit that `create` makes, with no lock and no install."""
-    if file.name != editing.FILE:
-        raise UsageError("bad-path", f"uv reads no project from {file.name}.", f"Name it {editing.FILE}.")
+    if file.name != FILE:
+        raise UsageError("bad-path", f"uv reads no project from {file.name}.", f"Name it {FILE}.")
     if project.manager_of(file.parent) == "poetry":
         message = f"{file} is a Poetry project, and Poetry does not read uv's settings."
         raise UsageError("bad-project", message, "Use --format poetry.")
 
     # uv edits a project only with a Python that the project admits.
-    python, _ = pythons.find(detect(), plan.choice.pythons)
+    python, _ = pythons.find(detect(), plan.pythons)
     with draft.of(file.parent, python) as copy:
-        team = fitting.make_room(copy, team, plan, overrule=overrule)
-        pyproject.put_guard(copy, team, pyproject.guard_wheel(team))
+        team, _ = stack.put(copy, team, plan, overrule=overrule)
         # With no lock, it is not known whether an add-on will ask for `tensorflow`.
-        lacking = [target for target in team.targets if "tensorflow" not in target.packages]
-        if any(target.at.machine.macos for target in lacking):
-            pyproject.put_empty_tensorflow(copy, team, lacking)
-        listed = {line.name for line in editing.read(copy).lines}
-        if new := [line for line in packages if line.partition("==")[0] not in listed]:
-            project_packages.add(copy, new)
-        editing.keep_line_endings(copy)
+        if any(each.at.machine.macos and "tensorflow" not in each.packages for each in team.targets):
+            stack.put_empty_tensorflow(copy, team)
+        listed = {line.name for line in copy.pyproject.lines}
+        project_packages.add(copy, [line for line in packages if line.partition("==")[0] not in listed])
         edit = copy.edit()
     if difference := edit.difference():
         logger.warning("%s", difference)

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,34 +11,27 @@ from packaging.version import Version
 from tfmetal_setup.environment import Environment, drift, guard, receipt
 from tfmetal_setup.environment.inventory import INSTALLERS
 from tfmetal_setup.environment.receipt import Receipt
+from tfmetal_setup.errors import NoStackError
 from tfmetal_setup.install import carrying, project, uv
 from tfmetal_setup.install.backends.base import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.guard import Wheel
-from tfmetal_setup.install.project import (
-    draft,
-    editing,
-    fitting,
-    listing,
-    locking,
-    old_form,
-    packages,
-    pyproject,
-)
+from tfmetal_setup.install.project import draft, locking, old_form, packages, stack
 from tfmetal_setup.install.project.draft import Draft
-from tfmetal_setup.install.project.listing import Listing
 from tfmetal_setup.install.project.lockfile import Lockfile
+from tfmetal_setup.install.project.pyproject import CONSTRAINTS, FILE, GROUP, PyProject, parse, pinned_python
 from tfmetal_setup.install.resolution import ConflictError
 from tfmetal_setup.install.team import Gpus, Team, gpus_for, stack_on
-from tfmetal_setup.install.transaction.project_files import read
 from tfmetal_setup.matrix import Stack, bounds, minor
 from tfmetal_setup.matrix.lock import Pin
+from tfmetal_setup.planning import fit
 from tfmetal_setup.planning import request as requests
 from tfmetal_setup.planning.choice import choose
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.request import Request
-from tfmetal_setup.planning.requirements import GUARD, Line, Requirements
+from tfmetal_setup.planning.requirements import GUARD, Line, Requirements, asks
+from tfmetal_setup.util import files
 from tfmetal_setup.util.interpreter import probe
 from tfmetal_setup.util.logs import logger
 
@@ -58,40 +50,51 @@ class UvProject(Backend):
         return receipt.read_if_sound(self.root)
 
     @functools.cached_property
+    def pyproject(self) -> PyProject:
+        return PyProject(self.folder, project.read(self.folder / FILE))
+
+    @functools.cached_property
     def request(self) -> Request:
         """For the stack that the project has, or else for the best one that its own lines allow."""
-        chosen, own = self.chosen, old_form.own_lines(self._listing, self.matrix)
-        context = Requirements(pythons=own.pythons)
+        chosen, own = self.chosen, Requirements(pythons=self.pyproject.pythons)
         if self._written and not (chosen.tensorflow or chosen.keras):
-            stack, _ = self._written
-            here = stack_on(self.machine.platform, self.matrix, stack) or stack
-            is_bound = chosen.device != "gpu" or any(build.plugin_version for build in here.builds.values())
+            written, _ = self._written
+            here = stack_on(self.machine.platform, self.matrix, written) or written
+            is_bound = chosen.device != "gpu" or here.plugin_versions
             chosen = replace(chosen, tensorflow=here.id if is_bound else None)
         else:
             # A stack that the user names frees the project's line for TensorFlow, or is refused by it later.
             left_out = {GUARD, *(bounds.core(self.matrix) if chosen.tensorflow else ())}
-            lines = [line for line in own.lines if line.name not in left_out]
-            context = replace(
-                context, lines=lines, constraints=own.constraints, last_locked=self._last_locked()
-            )
-        if self._written and self._written[1] == "none" and not chosen.device:
+            old = old_form.lines_in(self.pyproject, self.matrix)
+            own.lines = [
+                line for line in self.pyproject.lines if line.name not in left_out and line.text not in old
+            ]
+            own.constraints = [line for line in self.pyproject.constraints if line.text not in old]
+            own.last_locked = self._last_locked()
+        stays_on_cpu = self._written and self._written[1] == "none" and not chosen.device
+        if stays_on_cpu:
             chosen = replace(chosen, device="cpu")
 
-        file = self.folder / editing.FILE
+        file = self.pyproject.file
         others = tuple(each for each in chosen.requirements if each.resolve() != file.resolve())
         chosen = replace(chosen, requirements=others, extras=chosen.extras if others else ())
-        request = requests.read(chosen, self.machine, self.matrix, context)
-        if chosen.device != self.chosen.device:
-            why = f"the stack in {file} has no plugin (upgrade --device gpu gives it one)"
-            request = replace(request, because={"device": why})
+        request = requests.read(chosen, self.machine, self.matrix, own)
+        if stays_on_cpu:
+            request.because["device"] = (
+                f"the stack in {file} has no plugin (upgrade --device gpu gives it one)"
+            )
         return request
 
     def as_installed(self) -> Goal:
         request, at = self.request, self.current.situation if self.current else None
-        stack = self.matrix.stack(minor(at.tensorflow)) if at and not self._written else None
-        build = stack.builds.get(self.machine.platform) if stack else None
-        if at and stack and build and (build.plugin_version or not at.gpu):
-            request = replace(request, tensorflow=stack.id)
+        has = self.matrix.stack(minor(at.tensorflow)) if at and not self._written else None
+        if (
+            at
+            and has
+            and self.machine.platform in has.builds
+            and (has.plugin_on(self.machine.platform) or not at.gpu)
+        ):
+            request = replace(request, tensorflow=has.id)
         return self.goal_for(self.with_best_python(self.plan(request)), request)
 
     def first_fitting(self, *, afresh: bool) -> Change:
@@ -112,8 +115,8 @@ class UvProject(Backend):
         return changes[0]
 
     def listed(self) -> set[str]:
-        root = os.path.relpath(self.folder / editing.FILE)
-        return {line.name for line in self._listing.lines if line.where == root} - {GUARD}
+        own = self.pyproject
+        return {line.name for keys in own.lists() for line in own.lines_at(keys)} - {GUARD}
 
     def as_planned(self, change: Change) -> Plan:
         plan, after = super().as_planned(change), change.after
@@ -123,14 +126,14 @@ class UvProject(Backend):
     def other_stack(self, plan: Plan) -> str:
         if self.current and self.receipt and self.chosen.python and self.current.env.version != plan.python:
             return f"Python {self.current.env.version}"
-        if self._written is None or self._written == self.stack_for(plan, self.request):
+        if self._written is None or self._written == self._stack_for(plan):
             return ""
-        stack, gpus = self._written
-        return f"TensorFlow {stack.id} {'without' if gpus == 'none' else 'with'} the plugin"
+        written, gpus = self._written
+        return f"TensorFlow {written.id} {'without' if gpus == 'none' else 'with'} the plugin"
 
     def with_best_python(self, plan: Plan) -> Plan:
         """The environment's own if the plan allows it, or else that of .python-version."""
-        pinned = listing.pinned_python(self.folder)
+        pinned = pinned_python(self._text(".python-version"))
         has_own = self.current and self.current.env.version in plan.pythons
         if pinned and Version(minor(pinned)) in plan.pythons and not has_own:
             return plan.on(pinned)
@@ -141,8 +144,8 @@ class UvProject(Backend):
         assert goal.plan
         assert goal.receipt
         logger.info("Locking the project with TensorFlow %s", goal.at.tensorflow)
-        team = Team.of(self.matrix, *self.stack_for(goal.plan, goal.receipt.request))
-        without_older = team.only(lambda target: target.at.tensorflow == team.stack.tensorflow)
+        team = self.team_for(replace(goal.plan, request=goal.receipt.request))
+        without_older = team.only(lambda target: not team.is_older(target))
         if without_older == team or goal.at.tensorflow != team.stack.tensorflow:
             return self._diff(goal, team)
         try:
@@ -163,72 +166,73 @@ class UvProject(Backend):
         if change.edit:
             logger.warning("Commit %s", ", ".join(change.edit.changed))
 
-    @functools.cached_property
-    def _listing(self) -> Listing:
-        return Listing(self.folder, project.read(self.folder / editing.FILE))
+    def team_for(self, plan: Plan) -> Team:
+        return Team.of(self.matrix, *self._stack_for(plan))
+
+    def _stack_for(self, plan: Plan) -> tuple[Stack, Gpus]:
+        """The team's stack. An Intel Mac's own plan may be the older one that it gets from that."""
+        gpus = gpus_for(plan)
+        if self._written is None:
+            return plan.stack, gpus
+        written, written_gpus = self._written
+        stays = (
+            stack_on(self.machine.platform, self.matrix, written) == plan.stack and not self.chosen.tensorflow
+        )
+        return written if stays else plan.stack, "all" if written_gpus == "all" and gpus != "none" else gpus
+
+    def _text(self, name: str) -> str:
+        return files.read(self.folder / name).decode(errors="replace")
 
     @functools.cached_property
     def _written(self) -> tuple[Stack, Gpus] | None:
-        return self._listing.written_stack(self.matrix)
+        return stack.written(self.pyproject, self.matrix)
 
     @functools.cached_property
     def _old_lock(self) -> Lockfile:
-        return Lockfile.parse((read(self.folder / "uv.lock") or b"").decode(errors="replace"))
+        return Lockfile.parse(self._text("uv.lock"))
 
     @functools.cached_property
     def _installed_extras(self) -> list[str]:
         """The options that make a sync bring the installed extras and groups along."""
         if self.current is None:
             return []
-        document = self._listing.document
-        listed = [
-            *project.table(document, "project", "optional-dependencies"),
-            *project.table(document, "dependency-groups"),
-        ]
+        listed = {keys[-1] for keys in self.pyproject.lists()} - {GROUP}
         options = self._old_lock.installed_options(self.current.versions, self.current.markers)
-        return [option for option in options if option.partition("=")[2] in set(listed) - {listing.GROUP}]
+        return [option for option in options if option.partition("=")[2] in listed]
 
     def _last_locked(self) -> list[Line]:
         """A project that has been running on a stack with a plugin stays near it."""
-        versions = self._old_lock.versions(self.machine.markers(self.matrix.python))
-        for name in self.matrix.distributions:
-            stack = self.matrix.stack(minor(Version(versions[name]))) if name in versions else None
-            if stack and any(build.plugin for build in stack.builds.values()):
-                return [listing.parse(f"{name}=={versions[name]}", self.folder / "uv.lock")]
+        markers = self.machine.markers(self.matrix.python)
+        for name, version in self._old_lock.versions(markers, *self.matrix.distributions).items():
+            its = self.matrix.stack(minor(Version(version)))
+            if its and any(build.plugin for build in its.builds.values()):
+                return [parse(f"{name}=={version}", "uv.lock")]
         return []
 
-    def stack_for(self, plan: Plan, request: Request) -> tuple[Stack, Gpus]:
-        """The team's stack. An Intel Mac's own plan may be the older one that it gets from that."""
-        gpus = gpus_for(replace(plan, request=request))
-        if self._written is None:
-            return plan.stack, gpus
-        stack, written_gpus = self._written
-        if stack_on(self.machine.platform, self.matrix, stack) != plan.stack or self.chosen.tensorflow:
-            stack = plan.stack
-        return stack, "all" if written_gpus == "all" and gpus != "none" else gpus
-
     def _diff(self, goal: Goal, team: Team) -> Change:
-        assert goal.plan
-        if not self.chosen.tensorflow:
-            packages.require_same_tensorflow(self._listing, self.request.packages, goal.plan)
-        added = packages.to_add(self._listing, self.request.packages, goal.plan)
-        constraints = [line.text for line in goal.plan.wanted.constraints]
+        plan = goal.plan
+        assert plan
+        other = [
+            line
+            for line in self.request.packages.lines
+            if fit.is_other_tensorflow(line, self.matrix, goal.at)
+        ]
+        if other and not self.chosen.tensorflow:
+            message = (
+                f"Nothing was changed: {asks(other[:1])}, and {self.pyproject.file} has {plan.stack.id}."
+            )
+            hint = "To move the project to another TensorFlow, use `upgrade` with --tensorflow."
+            raise NoStackError("conflict", message, hint)
+        added = packages.to_add(self.pyproject, plan)
         # By its real path, which outlives the environment if uv finds that unfit.
         python = probe(goal.interpreter or self.root / "bin" / "python")
         with draft.of(self.folder, python.executable.resolve(), added) as copy:
-            named_python = goal.at.python if self.chosen.python else None
-            team = fitting.make_room(
-                copy, team, goal.plan, overrule=bool(self.chosen.tensorflow), python=named_python
-            )
-            fitting.pin_python(copy, python.version)
-            wheel = pyproject.guard_wheel(team)
-            pyproject.put_guard(copy, team, wheel)
-            if added or constraints:
-                packages.add(copy, added, constraints)
+            _pin_python(copy, python.version)
+            team, wheel = stack.put(copy, team, plan, overrule=bool(self.chosen.tensorflow))
+            packages.add(copy, added)
+            copy.extend(CONSTRAINTS, [line.text for line in plan.wanted.constraints])
             packages.remove(copy, goal.unlisted)
-            found = editing.read(copy)
-            locked = locking.lock(copy, team, [*found.lines, *found.constraints], self._old_lock)
-            editing.keep_line_endings(copy)
+            locked = locking.lock(copy, team, self._old_lock)
 
             report = self._dry_run(copy, goal)
             if report["action"] in ("create", "replace") and not goal.is_rebuild:
@@ -238,7 +242,7 @@ class UvProject(Backend):
             edit = copy.edit()
 
         change = self._change(goal, report["changes"], locked, wheel)
-        if editing.FILE in edit.changed:
+        if FILE in edit.changed:
             change = replace(change, goal=replace(change.goal, notes=(*goal.notes, *self._losses(team))))
         return replace(change, edit=edit if edit.changed else None)
 
@@ -260,50 +264,50 @@ class UvProject(Backend):
         arriving = {step["name"]: step.get("version") for step in steps if step["action"] != "uninstalled"}
         arriving.pop(GUARD, None)
         extraneous = {step["name"] for step in steps} - arriving.keys()
-        stack = {} if goal.is_rebuild else {name: before[name] for name in before.keys() - extraneous}
-        versions = locked.versions(self.machine.markers(goal.at.python))
+        synced = {} if goal.is_rebuild else {name: before[name] for name in before.keys() - extraneous}
+        versions = locked.versions(self.machine.markers(goal.at.python), *arriving)
         for name, version in arriving.items():
             if known := version or versions.get(name) or before.get(name):
-                stack[name] = known
+                synced[name] = known
 
-        remove = self._left_over(stack, locked) | (
-            (goal.remove | goal.unlisted) & before.keys() - stack.keys()
+        remove = self._left_over(synced, locked) | (
+            (goal.remove | goal.unlisted) & before.keys() - synced.keys()
         )
         # The copy is at another path, so uv would install every package from the disk again.
-        remove |= {name for name in arriving.keys() - locked.on_disk if before.get(name) == stack.get(name)}
+        remove |= {name for name in arriving.keys() - locked.on_disk if before.get(name) == synced.get(name)}
         if self.current and not goal.is_rebuild:
-            remove |= drift.find(self.current, stack).remove
-        held = {name: stack[name] for name in bounds.held(self.matrix, goal.at, stack)}
+            remove |= drift.find(self.current, synced).remove
+        held = {name: synced[name] for name in bounds.held(self.matrix, goal.at, synced)}
         # How the stack was asked for does not count, since the project's file now says which it is.
         made = replace(goal.receipt, request=Request(), packages=held, added=(), added_digest="")
         change = carrying.resolve(
             replace(
                 goal,
-                stack=stack,
-                lock=tuple(Pin(name, version, ()) for name, version in stack.items()),
+                stack=synced,
+                lock=tuple(Pin(name, version, ()) for name, version in synced.items()),
                 packages=Requirements(changes=goal.packages.changes),
-                remove=frozenset(remove | (core & before.keys() - stack.keys())),
-                frozen=frozenset(stack),
+                remove=frozenset(remove | (core & before.keys() - synced.keys())),
+                frozen=frozenset(synced),
                 refit=True,
                 check_needs=False,
                 receipt=made,
             )
         )
-        change = replace(change, built=frozenset(arriving.keys() - stack.keys()))
+        change = replace(change, built=frozenset(arriving.keys() - synced.keys()))
         env = self.current.env if self.current and not (goal.is_rebuild or change.moves_tensorflow) else None
         has_guard = (
             env and env.versions().get(guard.NAME) == wheel.version and guard.is_installed(env.site_packages)
         )
         return change if has_guard else replace(change, guard_step="install")
 
-    def _left_over(self, stack: dict[str, str], locked: Lockfile) -> set[str]:
+    def _left_over(self, synced: dict[str, str], locked: Lockfile) -> set[str]:
         """What only the old lock or the old TensorFlow needed, and no package that was installed by hand."""
         current = self.current
         if current is None:
             return set()
         of_tensorflow = current.with_needs(current.installed.keys() & bounds.core(self.matrix))
         unlocked = (self._old_lock.names | of_tensorflow) - locked.names
-        by_hand = current.installed.keys() - unlocked - stack.keys() - bounds.core(self.matrix)
+        by_hand = current.installed.keys() - unlocked - synced.keys() - bounds.core(self.matrix)
         return (current.installed.keys() & unlocked) - current.with_needs(by_hand) - INSTALLERS
 
     def _losses(self, team: Team) -> list[str]:
@@ -317,3 +321,15 @@ class UvProject(Backend):
             others = " or ".join(team.other_platforms)
             lines.append(f"this TensorFlow and Python have no stack on {others}, so a sync there may fail")
         return lines
+
+
+def _pin_python(copy: Draft, python: Version) -> None:
+    """uv would throw the environment away if .python-version began with another Python."""
+    pinned = pinned_python(copy.read(".python-version"))
+    if pinned and python.release[: len(pinned.release)] != pinned.release:
+        lines = copy.read(".python-version").splitlines()
+        versions = [line for line in lines if line.strip() and not line.startswith("#")]
+        first = lines.index(versions[0])
+        rest = lines[first + 1 :] if len(versions) == 1 else lines[first:]
+        kept = [*lines[:first], minor(python), *(line for line in rest if line.strip() != minor(python))]
+        copy.write(".python-version", "\n".join(kept) + "\n")

@@ -1,21 +1,20 @@
 """A project whose package manager looks after an environment, and would undo a change made behind its back.
 
-listing.py    what a uv project asks for
-draft.py      a copy of it, to edit and lock; editing.py has the tools
-fitting.py    make room for a stack, or refuse it; old_form.py takes out an earlier release's lines
-pyproject.py  add the one dependency
+pyproject.py  what a uv project asks for
+draft.py      a copy of it, to edit and lock
+stack.py      add the one dependency, or refuse; old_form.py takes out an earlier release's lines
 packages.py   add and remove the user's packages
 locking.py    lock it; lockfile.py reads the result
 advice.py     the lines for Poetry and Pipenv
 """
 
-import glob
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from tfmetal_setup.errors import UsageError
+from tfmetal_setup.planning.requirements.pyproject import workspace_members
 from tfmetal_setup.util import files, schema
 
 Manager = Literal["uv", "poetry", "pipenv"]
@@ -40,9 +39,7 @@ def find(env_root: Path, named: Path | None = None) -> Project | None:
         return None
     for folder in _folders_that_may_own(env_root, named or env_root):
         manager = manager_of(folder)
-        if manager == "uv" and _uv_environment(folder) != env_root:
-            continue
-        if manager:
+        if manager and (manager != "uv" or _uv_environment(folder) == env_root):
             return Project(folder, manager)
     return None
 
@@ -94,24 +91,9 @@ def _is_workspace_member(folder: Path) -> bool:
             document = read(root / "pyproject.toml")
         except UsageError:
             continue
-        if table(document, "tool", "uv", "workspace"):
-            return folder in members(root, document)
+        if workspace := table(document, "tool", "uv", "workspace"):
+            return folder in workspace_members(root, workspace)
     return False
-
-
-def members(root: Path, document: dict[str, Any]) -> list[Path]:
-    """The folders of a uv workspace's other projects."""
-    workspace = table(document, "tool", "uv", "workspace")
-
-    def matching(patterns: object) -> set[Path]:
-        found: set[Path] = set()
-        for pattern in patterns if isinstance(patterns, list) else ():
-            paths = glob.glob(str(pattern), root_dir=root, recursive=True)
-            found.update(Path(os.path.normpath(root / path)) for path in paths)
-        return found
-
-    folders = matching(workspace.get("members")) - matching(workspace.get("exclude")) - {root}
-    return sorted(folder for folder in folders if os.path.isfile(folder / "pyproject.toml"))
 
 
 def read(file: Path) -> dict[str, Any]:

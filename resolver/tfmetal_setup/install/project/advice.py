@@ -13,10 +13,10 @@ from tfmetal_setup.environment import guard
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install.project import Project
-from tfmetal_setup.install.project.listing import GROUP
+from tfmetal_setup.install.project.pyproject import GROUP
 from tfmetal_setup.install.team import Team, installed_stack
 from tfmetal_setup.matrix.lock import platform_marker
-from tfmetal_setup.planning.planner import Plan
+from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.util.logs import logger
 
 

@@ -1,5 +1,6 @@
 """What a project's uv.lock holds."""
 
+import contextlib
 import functools
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -16,18 +17,24 @@ _Entry = dict[str, Any]
 
 @dataclass(frozen=True)
 class Lockfile:
-    packages: list[_Entry]
+    by_name: dict[str, list[_Entry]]  # a package has an entry for each of its versions
 
-    @classmethod
-    def parse(cls, text: str) -> "Lockfile":
-        try:
-            return cls([entry for entry in tomllib.loads(text)["package"] if "name" in entry])
-        except (ValueError, LookupError, TypeError):  # uv reports a damaged one
-            return cls([])
+    @staticmethod
+    @functools.lru_cache(maxsize=2)  # most runs leave it as it is
+    def parse(text: str) -> "Lockfile":
+        by_name: dict[str, list[_Entry]] = {}
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # uv reports a damaged one
+            for entry in tomllib.loads(text)["package"]:
+                by_name.setdefault(entry["name"], []).append(entry)
+        return Lockfile(by_name)
 
     @property
     def names(self) -> set[str]:
-        return {entry["name"] for entry in self.packages}
+        return set(self.by_name)
+
+    @property
+    def packages(self) -> list[_Entry]:
+        return [entry for entries in self.by_name.values() for entry in entries]
 
     @property
     def on_disk(self) -> set[str]:
@@ -40,14 +47,16 @@ class Lockfile:
         sources = [entry.get("source", {}) for entry in self.packages]
         return {str(value) for source in sources for value in source.values() if "://" in str(value)}
 
-    def versions(self, markers: Mapping[str, str]) -> dict[str, str]:
-        """The version of each package on a machine, whether or not it is needed there."""
-        return {
-            entry["name"]: entry["version"]
-            for entry in self.packages
-            if "version" in entry
-            and any(_holds(each, markers) for each in entry.get("resolution-markers", [""]))
-        }
+    def versions(self, markers: Mapping[str, str], *names: str) -> dict[str, str]:
+        """The versions of these packages on a machine, whether or not they are needed there."""
+        found = {}
+        for name in names:
+            for entry in self.by_name.get(name, ()):
+                if "version" in entry and any(
+                    _holds(each, markers) for each in entry.get("resolution-markers", [""])
+                ):
+                    found[name] = entry["version"]
+        return found
 
     def is_asked_for(self, name: str, markers: Mapping[str, str]) -> bool:
         """Whether any package but the guard needs this one on a machine."""

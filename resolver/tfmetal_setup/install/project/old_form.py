@@ -1,57 +1,66 @@
-"""Take out the stack that release 0.1.0 or 0.2.0 wrote into a project, line by line."""
+"""The stack as release 0.1.0 or 0.2.0 wrote it into a project: every pin and cap, line by line."""
 
-from dataclasses import replace
-from typing import Any
-
-import tomlkit
 from packaging.specifiers import SpecifierSet
 
-from tfmetal_setup.install.project import table
-from tfmetal_setup.install.project.editing import as_line, drop_if_empty, remove_entries
-from tfmetal_setup.install.project.listing import GROUP, Listing
-from tfmetal_setup.install.project.pyproject import matrix_bounds
-from tfmetal_setup.machine import PLATFORMS
-from tfmetal_setup.matrix import Matrix, bounds, lock
+from tfmetal_setup.install.project.draft import Draft
+from tfmetal_setup.install.project.pyproject import CONSTRAINTS, DEPENDENCIES, GROUP, UV, PyProject
+from tfmetal_setup.install.team import Gpus
+from tfmetal_setup.machine import PLATFORMS, Machine
+from tfmetal_setup.matrix import Matrix, Stack, bounds, lock, minor
+from tfmetal_setup.planning import fit
 from tfmetal_setup.planning.requirements import GUARD
 
-
-def own_lines(found: Listing, matrix: Matrix) -> Listing:
-    """The project as its users wrote it, without the lines of a stack in the old form."""
-    if not found.has_old_form:
-        return found
-    document = tomlkit.parse(tomlkit.dumps(found.document))
-    remove_old_form(document, matrix)
-    return replace(found, document=document.unwrap())
+_GROUP = ("dependency-groups", GROUP)
+_OVERRIDES = (*UV, "override-dependencies")
 
 
-def remove_old_form(document: Any, matrix: Matrix) -> None:
-    """Releases 0.1.0 and 0.2.0 wrote every pin and cap, in place of the project's own line for TensorFlow."""
-    core = {*bounds.core(matrix), GUARD}
-    rules = matrix_bounds(matrix, matrix.stacks) | {f"{name}<0" for name in core}
-    held = {*matrix.held, *(cap.name for cap in matrix.caps)}
-    groups, settings = table(document, "dependency-groups"), table(document, "tool", "uv")
+def is_in(project: PyProject) -> bool:
+    has_group_and_overrides = None not in (project.get(*_GROUP), project.get(*_OVERRIDES))
+    return not project.extra and bool(project.wheel_of(GUARD) or has_group_and_overrides)
 
-    dependencies = table(document, "project").get("dependencies", [])
-    tensorflows = [line for line in map(as_line, dependencies) if line.name in matrix.distributions]
-    for entries in (dependencies, groups.get(GROUP, [])):
-        remove_entries(entries, lambda line: line.name in core or line.without_marker() in rules)
-    if tensorflows:
+
+def written(project: PyProject, matrix: Matrix) -> tuple[Stack, Gpus] | None:
+    pins = [line.pin for line in project.lines if line.name in matrix.distributions and line.pin]
+    stack = matrix.stack(minor(pins[0])) if pins and is_in(project) else None
+    if stack is None:
+        return None
+    plugins = [line for line in project.lines if line.name in matrix.plugins()]
+    if not plugins:
+        return stack, "none" if any(build.plugin for build in stack.builds.values()) else "apple-silicon"
+    on_intel = Machine("intel").markers(stack.pythons[-1])
+    has_intel = "intel" in stack.builds and any(line.applies(on_intel) for line in plugins)
+    return stack, "all" if has_intel else "apple-silicon"
+
+
+def lines_in(project: PyProject, matrix: Matrix) -> set[str]:
+    """The project's lines and constraints that are part of this form, and not the user's."""
+    if not is_in(project):
+        return set()
+    core, held, rules = {*bounds.core(matrix), GUARD}, fit.may_be_held(matrix), bounds.every_bound(matrix)
+    rules |= {f"{name}<0" for name in core}
+    lines = [*project.lines_at(DEPENDENCIES), *project.lines_at(_GROUP)]
+    ours = {line.text for line in lines if line.name in core}
+    ours |= {line.text for line in project.constraints if line.name in held and line.pin}
+    return ours | {line.text for line in (*lines, *project.constraints) if line.shown in rules}
+
+
+def remove(draft: Draft, matrix: Matrix) -> None:
+    """Those lines had taken the place of the project's own line for TensorFlow, so that comes back."""
+    project = draft.pyproject
+    if not is_in(project):
+        return
+    ours, core = lines_in(project, matrix), {*bounds.core(matrix), GUARD}
+    for keys in (DEPENDENCIES, _GROUP, CONSTRAINTS):
+        draft.drop(keys, lambda line: line.text in ours)
+    draft.drop(_OVERRIDES, lambda line: line.name in core or "never" in line.text)
+    if tensorflows := [line for line in project.lines_at(DEPENDENCIES) if line.name in matrix.distributions]:
         cuda = [line for line in tensorflows if line.requirement and line.requirement.extras]
-        dependencies.extend(["tensorflow", *(line.from_index(SpecifierSet()).text for line in cuda)])
+        draft.extend(DEPENDENCIES, ["tensorflow", *(line.from_index(SpecifierSet()).text for line in cuda)])
 
-    remove_entries(
-        settings.get("override-dependencies", []), lambda line: line.name in core or "never" in line.text
-    )
-    constraints = settings.get("constraint-dependencies", [])
-    remove_entries(
-        constraints, lambda line: (line.name in held and line.pin) or line.without_marker() in rules
-    )
-    if set(settings.get("environments", [])) <= {lock.platform_marker(platform) for platform in PLATFORMS}:
-        settings.pop("environments", None)
-    if not groups.get(GROUP):
-        groups.pop(GROUP, None)
-        if settings.get("default-groups") == ["dev", GROUP]:
-            del settings["default-groups"]
-        elif GROUP in settings.get("default-groups", ()):
-            settings["default-groups"].remove(GROUP)
-    drop_if_empty(settings, "override-dependencies", "constraint-dependencies")
+    if set(project.get(*UV, "environments") or ()) <= set(map(lock.platform_marker, PLATFORMS)):
+        draft.set((*UV, "environments"), None)
+    if not draft.pyproject.get(*_GROUP):
+        draft.set(_GROUP, None)
+        if isinstance(groups := project.get(*UV, "default-groups"), list):
+            others = [name for name in groups if name != GROUP]
+            draft.set((*UV, "default-groups"), None if others == ["dev"] else others)

@@ -26,8 +26,7 @@ from tfmetal_setup.planning.requirements.collector import Collector, Place
 from tfmetal_setup.planning.requirements.wanted import GUARD, Line, Requirements, asks
 from tfmetal_setup.redaction import brief
 
-__all__ = ["GUARD", "Line", "Requirements", "Wanted", "asks", "read", "refusal"]
-Wanted = Requirements  # SHIM
+__all__ = ["GUARD", "Line", "Requirements", "asks", "read", "refusal"]
 
 _MAX_PROBLEMS_SHOWN = 50
 

@@ -90,17 +90,26 @@ def _index_url(uv: Table, name: str) -> str:
     raise ValueError(f"there is no [[tool.uv.index]] named {name}")
 
 
+def workspace_members(root: Path, workspace: Table) -> list[Path]:
+    """The folders of the other projects in the root's [tool.uv.workspace]."""
+
+    def matching(key: str) -> set[Path]:
+        patterns = workspace[key] if isinstance(workspace.get(key), list) else []
+        paths = [path for each in patterns for path in glob.glob(str(each), root_dir=root, recursive=True)]
+        return {Path(os.path.normpath(root / path)) for path in paths}
+
+    folders = matching("members") - matching("exclude") - {root}
+    return sorted(folder for folder in folders if os.path.isfile(folder / "pyproject.toml"))
+
+
 def _workspace_member(name: str, file: Path) -> str:
     """The address of the project with this name in the uv workspace that the file is in."""
-    for root in file.parents:
-        if not os.path.isfile(root / "pyproject.toml"):
-            continue
+    for root in (folder for folder in file.parents if os.path.isfile(folder / "pyproject.toml")):
         workspace = tables.table(schema.read_toml(root / "pyproject.toml"), "tool", "uv", "workspace")
-        for pattern in (".", *tables.texts(workspace, "members")):
-            for member in glob.glob(f"{pattern}/pyproject.toml", root_dir=root):
-                project = tables.table(schema.read_toml(root / member), "project")
-                if canonicalize_name(tables.text(project, "name")) == name:
-                    return (root / member).parent.as_uri()
+        for folder in (root, *workspace_members(root, workspace)):
+            project = tables.table(schema.read_toml(folder / "pyproject.toml"), "project")
+            if canonicalize_name(tables.text(project, "name")) == name:
+                return folder.as_uri()
         if workspace:
             break
     raise ValueError("the uv workspace has no member of that name")
