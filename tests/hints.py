@@ -30,9 +30,14 @@ class Hint:
     place: str
     text: str
 
-    def is_in(self, printed):
-        pattern = ".*".join(map(re.escape, re.split(r" ?{\w*}", self.text.strip())))
-        return re.search(pattern, printed) is not None
+    def is_followed(self, followed):
+        """Whether each of its commands is among those that were run from a message with its words."""
+        run = [command for printed, command in followed if _pattern(self.text.strip()).search(printed)]
+        return all(any(map(_pattern(command).fullmatch, run)) for command in commands_in(self.text))
+
+
+def _pattern(text):
+    return re.compile(".*".join(map(re.escape, re.split(r" ?{\w*}", text))))
 
 
 def in_source():

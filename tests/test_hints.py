@@ -51,7 +51,6 @@ WITHOUT_A_STORY = {
     "cannot load into TensorFlow": "tests/bridge/test_stack.py repairs that pair with this command.",
     "COULD NOT APPLY": "It takes a real TensorFlow. The story of a damaged guard follows the same command.",
     "If this machine has a GPU, run": "It takes a real TensorFlow, and the command only reads.",
-    "none yet; run": "It takes a real GPU. tests/checks/test_cures.py proves the fused kernels.",
     "Upgrade tfmetal-setup, or use": "It takes a later release of the tool.",
 }
 
@@ -160,9 +159,9 @@ class User:
         self.followed = []
 
     def follow(self, done, containing="", *, status=0, **samples):
-        """Run the first command that `done` printed, or the first that has these words."""
+        """Run the first command that `done` printed, or the first that matches `containing`."""
         printed = done.stdout + done.stderr
-        command = next((each for each in hints.commands_in(printed) if containing in each), None)
+        command = next((each for each in hints.commands_in(printed) if re.search(containing, each)), None)
         assert command, printed
         self.followed.append((printed, command))
         command = filled(command, SAMPLES | samples)
@@ -460,7 +459,9 @@ def a_script_that_does_not_run(user):
 def a_tensorflow_that_cannot_train(user):
     cli("create", ENV)
     Path("model.keras").touch()
-    user.follow(refused("bench", ENV, "--seconds", "1"), "doctor")
+    timed = refused("bench", ENV, "--seconds", "1")
+    user.follow(timed, "--fix")
+    user.follow(timed, "doctor ENV$")
     user.follow(run_here(["compare", ENV, "model.keras"]), "doctor")
 
 
@@ -492,12 +493,7 @@ def test_following_the_hints_ends_the_trouble(play, story):
 @toy_team.needs_plugin
 def test_every_hint_is_followed_in_a_story(play):
     followed = list(itertools.chain.from_iterable(map(play, STORIES)))
-    left_out = []
-    for hint in hints.in_source():
-        commands = [command for printed, command in followed if hint.is_in(printed)]
-        own = [hints.Hint(hint.place, command) for command in hints.commands_in(hint.text)]
-        if not all(any(map(each.is_in, commands)) for each in own):
-            left_out.append(hint)
+    left_out = [hint for hint in hints.in_source() if not hint.is_followed(followed)]
     unexplained = [hint for hint in left_out if not any(words in hint.text for words in WITHOUT_A_STORY)]
     assert not unexplained, "\n".join(map(str, unexplained))
     assert [words for words in WITHOUT_A_STORY if not any(words in hint.text for hint in left_out)] == []
