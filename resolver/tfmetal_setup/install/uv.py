@@ -17,6 +17,7 @@ from tfmetal_setup.faults import explain
 from tfmetal_setup.install import downloads, mirror
 from tfmetal_setup.machine import Machine
 from tfmetal_setup.matrix import lock
+from tfmetal_setup.planning.requirements import Line
 from tfmetal_setup.util import process, trees
 
 Argument = str | os.PathLike[str]
@@ -94,13 +95,8 @@ def _last_lines(text: str, characters: int) -> str:
     return text[-characters:].split("\n", 1)[-1]
 
 
-def failure(
-    output: str, asked_in: Mapping[str, str] | None = None, asked_for: Mapping[str, str] | None = None
-) -> InstallError:
-    """uv's own words, under the known cause.
-
-    `asked_in` has the file and line of each package, and `asked_for` the package that brought another in.
-    """
+def failure(output: str, asked_by: Mapping[str, Line] | None = None) -> InstallError:
+    """uv's own words, under the known cause. `asked_by` has the user's line that brings each package in."""
     if _SSH_WANTED_AN_ANSWER.search(output):
         return InstallError(
             "install-failed",
@@ -109,12 +105,7 @@ def failure(
         )
     found = next((each for each in explain.explain(output) if each.id in _INSTALLER_FAULTS), None)
     if not found and (build := _BUILD_FAILED.search(output)):
-        name: str = canonicalize_name(build["name"])
-        root = (asked_for or {}).get(name, name)
-        where = (asked_in or {}).get(root)
-        reasons = [f"for {root}"] * (root != name) + ([where] if where else [])
-        named = f"{build['package']} ({', '.join(reasons)})" if reasons else build["package"]
-        return _build_failure(named, root if where else "", output)
+        return _build_failure(build, (asked_by or {}).get(canonicalize_name(build["name"])), output)
     if not found and re.search("No solution found|no .* wheel for", output):
         found = faults.finding("mirror-lacks-wheel")
     if found:
@@ -123,10 +114,16 @@ def failure(
     return InstallError("install-failed", f"Installing failed.\n{complaint(output)}", hint)
 
 
-def _build_failure(package: str, in_a_file: str, output: str) -> InstallError:
+def _build_failure(build: re.Match[str], line: Line | None, output: str) -> InstallError:
     """The package comes first, since a compiler's output would bury it."""
+    reasons, leave_out = [], "Leave it out, with any package that needs it"
+    if line and line.name != canonicalize_name(build["name"]):
+        reasons.append(f"for {line.name}")
+    if line and line.where:
+        reasons.append(line.where)
+        leave_out = f"Add --without {line.name}"
+    package = f"{build['package']} ({', '.join(reasons)})" if reasons else build["package"]
     message = f"{package} has no wheel for this machine and Python, and building it failed:"
-    leave_out = f"Add --without {in_a_file}" if in_a_file else "Leave it out, with any package that needs it"
     hint = f"{leave_out}, or install what its build asks for above. Then run the command again."
     return InstallError("install-failed", f"{message}\n{_last_lines(output, 800)}", hint)
 

@@ -70,37 +70,33 @@ def unavailable(goal: Goal, names: Collection[str]) -> dict[str, str]:
         return {}
     by_origin: dict[str | None, dict[str, str]] = defaultdict(dict)
     for name in names:
-        path = current.installed[name].origin_path()
-        if name in current.local and path and not path.exists():
-            found[name] = f"it came from {path}, which is gone"
-        elif name not in current.local:
+        if name not in current.local:
             by_origin[_origin(goal, name)][name] = current.versions[name]
-
+        elif (path := current.installed[name].origin_path()) and not path.exists():
+            found[name] = f"it came from {path}, which is gone"
     with _solver(goal) as solver:
         for origin, versions in by_origin.items():
-            if origin is None:
-                found |= {
-                    name: f"no index here has {name} {versions[name]}"
-                    for name in solver.unpublished(versions)
-                }
-            else:
-                found |= _unavailable_at(origin, solver, versions)
+            found |= _unavailable_at(origin, solver, versions)
     return found
 
 
 def count_without_wheels(goal: Goal) -> int:
     """How many of the pinned packages would have to be built."""
-    lines = [line for line in goal.packages.lines if line.pin and not (line.url or line.from_conda)]
+    lines = [
+        line.without_marker()
+        for line in goal.packages.lines
+        if line.pin and not (line.url or line.from_conda)
+    ]
     with _solver(goal) as solver:
         try:
-            return sum(
-                not files for files in solver.wheels([each.without_marker() for each in lines]).values()
-            )
+            return len(solver.without_wheels(lines))
         except ConflictError:  # one of them has no source either, which is worse
             return len(lines) + 1
 
 
-def _unavailable_at(origin: str, solver: Solver, versions: dict[str, str]) -> dict[str, str]:
+def _unavailable_at(origin: str | None, solver: Solver, versions: dict[str, str]) -> dict[str, str]:
+    if origin is None:
+        return {name: f"no index here has {name} {versions[name]}" for name in solver.unpublished(versions)}
     came_from = f"it came from {sources.address_of(origin)}"
     source = sources.reach(origin, solver.sources)
     if source is None:
@@ -133,7 +129,7 @@ def _solver(goal: Goal) -> Iterator[Solver]:
             sources=sources.in_effect(goal.packages.sources),
             preferred={name: goal.before[name] for name in goal.carried} | goal.base,
             stack=goal.stack.keys(),
-            asked_in={line.name: line.where for line in goal.packages.lines},
+            asked_by={line.name: line for line in goal.packages.lines if line.name},
         )
 
 
@@ -231,7 +227,8 @@ def _prefer_wheels(goal: Goal, solver: Solver, lines: Sequence[str], limits: Seq
     """Where a compiled package's newest release has no wheel for this machine, take the newest that has."""
     found = _only_new(goal, solver.solve(lines, limits))
     only_binary: list[str] = []
-    for name in solver.without_wheels(found):
+    untied = {name: version for name, version in found.versions.items() if name not in solver.tied}
+    for name in solver.without_wheels(pins(untied)):
         try:
             older = _only_new(goal, solver.solve(lines, limits, [*only_binary, name]))
         except ConflictError:

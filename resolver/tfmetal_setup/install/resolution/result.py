@@ -9,7 +9,7 @@ from pathlib import Path
 from tfmetal_setup.install import uv
 from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.machine import Machine
-from tfmetal_setup.planning.requirements.wanted import Wheel
+from tfmetal_setup.planning.requirements.wanted import Line, Wheel
 from tfmetal_setup.util import files
 from tfmetal_setup.util.logs import logger
 
@@ -22,8 +22,7 @@ class Resolution:
     direct: dict[str, str] = field(default_factory=dict)  # from a path or an address: `name @ url`, `-e url`
     origins: dict[str, str] = field(default_factory=dict)  # the source, where it is not the main index
     hashes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # where the user gave any
-    asked_in: Mapping[str, str] = field(default_factory=dict)  # the file and the line
-    dependents: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    asked_by: Mapping[str, Line] = field(default_factory=dict)  # the user's line that brings it in
     sources: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # each line that was left out, and why
 
@@ -61,19 +60,7 @@ class Resolution:
             else:
                 done = self._install(group, flags, python, machine)
             if done.returncode:
-                raise uv.failure(done.stderr, self.asked_in, self._asked_for())
-
-    def _asked_for(self) -> dict[str, str]:
-        """For each package, the one that a line asks for and that brings it in."""
-        roots = {name: name for name in self.asked_in}
-        while found := {
-            name: roots[dependent]
-            for name, dependents in self.dependents.items()
-            for dependent in dependents
-            if name not in roots and dependent in roots
-        }:
-            roots |= found
-        return roots
+                raise uv.failure(done.stderr, self.asked_by)
 
     def _install(
         self, lines: list[str], among: Sequence[str], python: Path, machine: Machine, **variables: str

@@ -1,7 +1,6 @@
 """Ask uv's resolver questions, through `uv pip compile`. Nothing here installs."""
 
 import re
-import subprocess
 import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from tfmetal_setup.install import uv
 from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.matrix import Situation
-from tfmetal_setup.planning.requirements import GUARD, names
+from tfmetal_setup.planning.requirements import GUARD, Line, names
 from tfmetal_setup.util import addresses
 from tfmetal_setup.util.files import write_lines
 
@@ -44,7 +43,7 @@ class Solver:
     sources: tuple[str, ...] = ()  # option lines, such as --extra-index-url URL
     preferred: Mapping[str, str] = field(default_factory=dict)
     stack: Collection[str] = ()  # an index that lacks one of these is itself at fault
-    asked_in: Mapping[str, str] = field(default_factory=dict)  # the file and line of each name
+    asked_by: Mapping[str, Line] = field(default_factory=dict)  # the user's line for each name
     in_order: bool = False  # take a package from the first index that fits, and not the newest of all
     tied: Mapping[str, str] = field(default_factory=dict)  # the one source of some packages
     project: Path | None = None  # see `tying`
@@ -92,12 +91,10 @@ class Solver:
             return dict.fromkeys(packages, configured[0])
 
         output = self._compile(packages, ["--no-deps", "--no-annotate", "--emit-index-annotation"])
-        found = {}
-        for name, origin in _ORIGIN.findall(output):
-            for address in configured:
-                if addresses.is_same(address, origin):
-                    found[name] = address
-        return found
+        origins = _ORIGIN.findall(output)
+        return {
+            name: each for name, origin in origins for each in configured if addresses.is_same(each, origin)
+        }
 
     def solve(
         self, lines: Sequence[str], bounds: Sequence[str], only_binary: Sequence[str] = ()
@@ -121,10 +118,10 @@ class Solver:
             options += ["--group", f"{self.project}:tied"]
 
         output = self._compile(lines, options)
-        versions, direct, dependents = {}, {}, {}
+        versions, direct, needed_by = {}, {}, []
         for annotated in output.splitlines():
             line, _, via = (part.rstrip() for part in annotated.partition(" # via "))
-            dependents[line.partition("==")[0]] = via.split(", ")
+            needed_by += [(line.partition("==")[0], dependent) for dependent in via.split(", ")]
             is_stand_in = self.scratch.name in line
             if pin := _PIN.fullmatch(line):
                 versions[pin["name"]] = pin["version"]
@@ -132,23 +129,23 @@ class Solver:
                 direct[self.name_of(line) if line.startswith("-e ") else line.split()[0]] = line
         origins = {name: sources.matching(address, self.sources) for name, address in _ORIGIN.findall(output)}
         known = {name: source for name, source in origins.items() if source} | dict(self.tied)
-        return Resolution(
-            versions, direct, known, asked_in=self.asked_in, sources=self.sources, dependents=dependents
-        )
+        asked_by = dict(self.asked_by)
+        while further := {
+            name: asked_by[by] for name, by in needed_by if by in asked_by and name not in asked_by
+        }:
+            asked_by |= further
+        return Resolution(versions, direct, known, asked_by=asked_by, sources=self.sources)
 
-    def without_wheels(self, found: Resolution) -> list[str]:
-        """The releases that this machine would have to build. A tied package is not asked about."""
-        untied = {name: version for name, version in found.versions.items() if name not in self.tied}
-        return [name for name, files in self.wheels(pins(untied)).items() if not files]
+    def without_wheels(self, lines: list[str]) -> list[str]:
+        """Those of these packages that this machine would have to build."""
+        return [name for name, files in self.wheels(lines).items() if not files]
 
     def wheels(self, lines: list[str]) -> dict[str, list[str]]:
         """For each of these packages, the addresses of the wheels that this machine could install."""
-        found = {}
-        for package in self._describe(lines):
-            found[package["name"]] = [
-                wheel.get("url") or wheel["path"] for wheel in package.get("wheels", ())
-            ]
-        return found
+        return {
+            package["name"]: [wheel.get("url") or wheel["path"] for wheel in package.get("wheels", ())]
+            for package in self._describe(lines)
+        }
 
     def name_of(self, line: str) -> str:
         """The name of the package at a bare path or address."""
@@ -191,7 +188,7 @@ class Solver:
             return done.stdout
         missing = _NO_PACKAGE.search(done.stderr)
         if not _is_verdict(done.stderr) or (missing and missing["name"] in self.stack):
-            raise uv.failure(done.stderr, self.asked_in)
+            raise uv.failure(done.stderr, self.asked_by)
         if missing and f"{missing[0]} and you require" in done.stderr:
             raise self._no_such_package(missing["name"])
         # uv's first line only says that there is no solution.
@@ -200,14 +197,13 @@ class Solver:
         raise ConflictError("conflict", why, "Loosen the packages' versions.")
 
     def _no_such_package(self, name: str) -> UsageError:
-        place = f" in {where}" if (where := self.asked_in.get(name)) else ""
+        line = self.asked_by.get(name)
+        place = f" in {line.where}" if line and line.where else ""
         meant = names.imported_as(name)
         hint = f"Ask for {meant}{place}, which provides it." if meant else f"Check its spelling{place}."
         return UsageError("no-package", f"The index has no package named {name}.", hint)
 
-    def _attempt(
-        self, lines: Iterable[str], options: Sequence[uv.Argument]
-    ) -> subprocess.CompletedProcess[str]:
+    def _attempt(self, lines: Iterable[str], options: Sequence[uv.Argument]) -> uv.Result:
         machine = self.at.machine
         if machine.macos:
             # Spelled out, because under Rosetta this interpreter would speak for Intel.

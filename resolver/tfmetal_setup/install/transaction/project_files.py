@@ -27,16 +27,12 @@ class ProjectEdit:
     def difference(self) -> str:
         """The edit to the files that people write, as a diff to show. Empty if they stay as they are."""
         lines = []
-        for name in self.changed:
-            if name in ("pyproject.toml", ".python-version"):
-                old, new = (
-                    side.get(name, b"").decode(errors="replace") for side in (self.before, self.after)
-                )
-                diff = list(difflib.unified_diff(old.splitlines(), new.splitlines(), lineterm="", n=1))
-                lines += [
-                    f"The edit to {self.folder / name}:",
-                    *(line for line in diff[2:] if line[:2] != "@@"),
-                ]
+        for name in sorted({"pyproject.toml", ".python-version"}.intersection(self.changed)):
+            old = self.before.get(name, b"").decode(errors="replace").splitlines()
+            new = self.after.get(name, b"").decode(errors="replace").splitlines()
+            diff = list(difflib.unified_diff(old, new, lineterm="", n=1))
+            lines.append(f"The edit to {self.folder / name}:")
+            lines += [line for line in diff[2:] if not line.startswith("@@")]
         return "\n".join(lines)
 
     def write(self) -> None:
