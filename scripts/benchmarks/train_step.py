@@ -70,8 +70,9 @@ MODES = {"fit": fit, "predict": predict, "loaded": loaded}
 
 
 def is_kernel(node: Any) -> bool:
-    """Work on int32 values is the host's arithmetic on shapes."""
-    return node.op not in FREE_OPS and not ("T" in node.attr and node.attr["T"].type == tf.int32)
+    """Work on int32 values is the host's arithmetic on shapes. In a random op, `T` is the shape's type."""
+    is_on_shapes = "T" in node.attr and node.attr["T"].type == tf.int32 and "Random" not in node.op
+    return node.op not in FREE_OPS and not is_on_shapes
 
 
 def with_bodies(nodes: Any, functions: dict[str, Any]) -> Iterator[Any]:
