@@ -68,7 +68,8 @@ SEAMS = {
     # Fused kernels: fast/
     "func_graph.func_graph_from_py_func": ">=2.11,<2.23",
     "BatchNormalization.call": ">=2.11,<2.23",
-    "LayerNormalization.call": _KERAS_3,
+    "LayerNormalization.call": ">=2.11,<2.23",
+    "nn_impl.sigmoid_cross_entropy_with_logits": ">=2.11,<2.23",
     "TFOptimizer._backend_update_step": _KERAS_3,
     "TFOptimizer._apply_weight_decay": _KERAS_3,
     "TFOptimizer._clip_gradients": _KERAS_3,

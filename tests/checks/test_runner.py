@@ -164,7 +164,7 @@ def test_a_sound_device_passes_everything_and_nothing_is_left_behind(guarded, tm
 
 
 @slow
-@pytest.mark.parametrize(("stack", "unused"), [("2.13", {"sgd", "layer-norm"}), ("2.18", set())])
+@pytest.mark.parametrize(("stack", "unused"), [("2.13", {"sgd", "seeds"}), ("2.18", set())])
 def test_a_device_that_rounds_like_a_gpu_is_proved_with_no_op_pinned(guarded, faults, stack, unused):
     env = guarded(stack)
     rounded = "MatMul BatchMatMulV2 Conv2D Sum Mean Softmax Tanh Sigmoid Exp Log Rsqrt RealDiv Pow"

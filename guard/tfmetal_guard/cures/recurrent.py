@@ -39,6 +39,10 @@ def never(layer: Any, inputs: Any, mask: Any, initial_state: Any) -> bool:
     return False
 
 
+def is_always_on_cpu(kind: str) -> bool:
+    return never in _conditions.get(kind, ())
+
+
 def _install(kind: str) -> None:
     def may_fuse(*call: Any) -> bool:
         return all(condition(*call) for condition in _conditions[kind])
@@ -71,8 +75,8 @@ def _cure_keras_2(layer_class: Any, module: ModuleType, kind: str, may_fuse: Con
         initial_state: Any = None,
     ) -> Any:
         # A saved model gets both versions, as on any machine, and chooses where it is loaded.
-        would_fuse = self._could_use_gpu_kernel and not save_context.in_save_context()
-        if not would_fuse or may_fuse(self, inputs, mask, initial_state):
+        has_kernel = self._could_use_gpu_kernel and not save_context.in_save_context()
+        if not has_kernel or may_fuse(self, inputs, mask, initial_state):
             with cudnn_rnn.allowing_kernel():
                 return original(self, inputs, mask, training, initial_state)
         with placement.on_cpu():  # eagerly, the layer chooses by the device scope
@@ -110,7 +114,7 @@ def _cure_keras_3(layer_class: Any, may_fuse: Condition) -> None:
     def inner_loop(
         original: Any, layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
     ) -> Any:
-        if cudnn_rnn.kernel_is_allowed() or not _would_fuse(layer, backend):
+        if cudnn_rnn.kernel_is_allowed() or not would_fuse(layer, backend):
             return original(layer, sequences, initial_state, mask, training=training)
         mask = tf.nest.flatten(mask)[0]
         # Read the weights once. Otherwise every time step would copy them from the GPU.
@@ -119,7 +123,8 @@ def _cure_keras_3(layer_class: Any, may_fuse: Condition) -> None:
             return standard_loop(layer, sequences, initial_state, mask=mask, training=training)
 
 
-def _would_fuse(layer: Any, backend: Any) -> bool:
+def would_fuse(layer: Any, backend: Any) -> bool:
+    """Whether Keras 3 would choose the kernel for a layer with these settings."""
     cell = layer.cell
     if getattr(layer, "use_cudnn", "auto") is False or cell.recurrent_dropout:
         return False

@@ -51,8 +51,12 @@ def _swap(keras: Any) -> None:
 
 def _hook_tensorflow() -> None:
     from .. import ops
-    from . import einsum, slices, steps
+    from . import bias, counters, einsum, losses, slices, steps
 
     steps.install()
+    bias.install()
+    losses.install()
+    ops.rewrite(["AssignVariableOp"], counters.rewrite)
     ops.rewrite(["Einsum"], einsum.rewrite)
+    ops.rewrite(["BatchMatMulV2"], einsum.rewrite_batched)
     ops.rewrite(["StridedSliceGrad"], slices.rewrite)

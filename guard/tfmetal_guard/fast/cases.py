@@ -11,6 +11,8 @@ from typing import Any, Callable, List, NamedTuple, Sequence, Tuple
 import numpy as np
 import tensorflow as tf
 
+from .kernels import is_on
+from .packing import MAX_ELEMENTS, MAX_TENSORS
 from .substitutes import UPSAMPLING_FACTORS
 
 Array = Any
@@ -25,6 +27,11 @@ class Case(NamedTuple):
 
 def _values(shape: Sequence[int], seed: int, spread: float = 2, centre: float = 0) -> Array:
     return np.asarray(centre + spread * np.random.RandomState(seed).uniform(-1, 1, shape), "float32")
+
+
+def _sixteenths(shape: Sequence[int], seed: int) -> Array:
+    """Values that are exact even where a GPU multiplies in 16 bits."""
+    return np.round(_values(shape, seed) * 16) / 16
 
 
 def _optimizer_case(name: str, shapes: Sequence[Sequence[int]], **settings: Any) -> Case:
@@ -83,8 +90,7 @@ def _einsum_case(equation: str, *shapes: Sequence[int]) -> Case:
             product = tf.einsum(equation, left, right)
         return [product, *tape.gradient(product, [left, right], output_gradient)]
 
-    # Sixteenths, which are exact even where a GPU multiplies in 16 bits.
-    inputs = [np.round(_values(shape, seed) * 16) / 16 for seed, shape in enumerate(shapes)]
+    inputs = [_sixteenths(shape, seed) for seed, shape in enumerate(shapes)]
     return Case(lambda: (step, []), [inputs])
 
 
@@ -104,13 +110,9 @@ def _with_gradient(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> 
     return [y, tape.gradient(y, x, y)]
 
 
-def _elu(x: tf.Tensor) -> list[tf.Tensor]:
-    return [*_with_gradient(tf.nn.elu, x), *_with_gradient(tf.nn.selu, x)]
-
-
-def _softplus(x: tf.Tensor) -> list[tf.Tensor]:
-    y, gradient = _with_gradient(tf.nn.softplus, x)
-    return [y, gradient, tf.math.log(y)]  # the logarithm shows an error in a small result
+def _elementwise(x: tf.Tensor) -> list[tf.Tensor]:
+    is_nan = tf.cast(tf.math.is_nan(x), tf.float32)
+    return [*_with_gradient(tf.nn.elu, x), *_with_gradient(tf.nn.selu, x), is_nan]
 
 
 def _argmax(x: tf.Tensor) -> list[tf.Tensor]:
@@ -128,8 +130,11 @@ def _upsampling(images: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _dilation(images: tf.Tensor) -> list[tf.Tensor]:
-    """The gradient is the opposite op."""
-    return _with_gradient(lambda x: tf.space_to_batch_nd(x, [2, 3], [[1, 0], [0, 2]]), images)
+    """The gradient is the opposite op. The two convolutions differ in nothing but their rates."""
+    filters = _sixteenths((2, 2, 2, 3), 1)
+    convolved = [tf.nn.atrous_conv2d(images, filters, rate, "VALID") for rate in (2, 3)]
+    moved = _with_gradient(lambda x: tf.space_to_batch_nd(x, [2, 3], [[0, 0], [0, 2]]), images)
+    return [*convolved, *moved]
 
 
 def _slices(x: tf.Tensor) -> list[tf.Tensor]:
@@ -139,15 +144,92 @@ def _slices(x: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _clipping_case() -> Case:
-    """With many gradients, as a model has. Each is an input of its own to Metal."""
+    """A full pack of small gradients, and two that are too large for one."""
     optimizers = getattr(tf.keras.optimizers, "experimental", tf.keras.optimizers)
     optimizer = optimizers.SGD(clipnorm=2.0)
 
-    def clip(*gradients: tf.Tensor) -> list[tf.Tensor]:
-        many = [*gradients] * 12
-        return [*optimizer._clip_gradients(many), tf.linalg.global_norm(many)]
+    def clip(large: tf.Tensor, *small: tf.Tensor) -> list[tf.Tensor]:
+        many = [*[small[0]] * (MAX_TENSORS - len(small)), *small]
+        # Keras's own code is slow, so it clips each only once.
+        clipped = optimizer._clip_gradients([large, -large, *(many if is_on("clipping") else small)])
+        return [*clipped[:2], *clipped[-len(small) :], tf.linalg.global_norm([large, *small])]
 
-    return _function_case(clip, _values((3, 5), 0), _values((), 1), np.zeros(2))
+    small = [_values([256], 3), _values((3, 50), 0), _values((), 1), np.zeros(2)]
+    return _function_case(clip, _values([MAX_ELEMENTS + 1], 2), *small)
+
+
+def _bias_case() -> Case:
+    """The convolutions have the same shapes, in case the plugin keeps one's settings."""
+
+    def build() -> Subject:
+        bias, filters = tf.Variable(_sixteenths([3], 1)), tf.constant(_sixteenths((2, 2, 3, 3), 2))
+
+        def step(x: tf.Tensor) -> list[tf.Tensor]:
+            def convolve(strides: int = 1, padding: str = "VALID", dilations: int = 1) -> tf.Tensor:
+                return tf.nn.bias_add(tf.nn.conv2d(x, filters, strides, padding, dilations=dilations), bias)
+
+            product = tf.nn.bias_add(tf.reshape(x, [-1, 3]) @ filters[0, 0], bias)
+            others = [convolve(strides=2), convolve(padding="SAME"), convolve(dilations=2)]
+            return [product, tf.nn.relu(convolve()), convolve(), *others]
+
+        return step, []
+
+    return Case(build, [[_sixteenths((2, 4, 4, 3), 0)]])
+
+
+def _simplify_case() -> Case:
+    """A small classifier's loss and metrics, for two sizes of batch."""
+
+    def build() -> Subject:
+        table, total = tf.Variable(_values((4, 2), 0)), tf.Variable(0.5)
+
+        def step(x: tf.Tensor) -> list[tf.Tensor]:
+            labels = tf.cast(x[:, 0] > 0, tf.int32)
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                logits = tf.concat([x, tf.gather(table, labels)], 1)
+                loss, _ = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(
+                    features=logits, labels=tf.cast(labels, tf.int64)
+                )
+            total.assign(total + tf.cast(tf.size(x), tf.float32))
+            is_right = tf.argmax(logits, 1, tf.int32) == labels
+            return [loss, tf.cast(is_right, tf.float32), tape.gradient(logits, x, logits)]
+
+        return step, [total]
+
+    return Case(build, [[_values((batch, 3), batch)] for batch in (5, 2)])
+
+
+def _seeds(numbers: tf.Tensor) -> list[tf.Tensor]:
+    """The GPU's stream is not the CPU's. So each draw is set against the op that TensorFlow would use."""
+    differences = []
+    for number in tf.unstack(numbers):
+        seed = tf.cast(tf.cast([7, number], tf.int64) % (tf.int32.max - 1), tf.int32)
+        key, counter = map(tf.identity, tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed))
+        usual = tf.raw_ops.StatelessRandomUniformV2(shape=[9], key=key, counter=counter, alg=1)
+        differences.append(tf.random.stateless_uniform([9], seed) - usual)
+    return differences
+
+
+def _recurrent_case(name: str, mask: Array | None) -> Case:
+    """The outputs and every gradient."""
+
+    def build() -> Subject:
+        layer = getattr(tf.keras.layers, name)(
+            4, return_sequences=True, kernel_initializer="zeros", recurrent_initializer="zeros"
+        )
+        layer.build((3, 3, 2))
+        layer.set_weights([_values(weight.shape, seed, 1) for seed, weight in enumerate(layer.weights)])
+
+        def step(inputs: tf.Tensor, output_gradient: tf.Tensor) -> list[tf.Tensor]:
+            with tf.GradientTape() as tape:
+                tape.watch(inputs)
+                outputs = layer.call(inputs, mask=None if mask is None else tf.constant(mask), training=True)
+            return [outputs, *tape.gradient(outputs, [inputs, *layer.trainable_weights], output_gradient)]
+
+        return step, []
+
+    return Case(build, [[_values((3, 3, 2), 3), _values((3, 3, 4), 4)]])
 
 
 def _host_arithmetic(x: tf.Tensor) -> list[tf.Tensor]:
@@ -158,23 +240,27 @@ def cases_of(name: str, is_keras_3: bool) -> list[Case]:
     extremes = [-np.inf, -20, -9, -4, -0.5, -0.0, 0, 0.5, 3, 20, np.inf, np.nan]
     ties = [[-0.0, 0, -1], [0, -0.0, 0], [-1, 2, 2], [-np.inf] * 3, [1, np.inf, 2], [1, np.nan, 2]]
     functions = {
-        "elu": _function_case(_elu, extremes),
-        "softplus": _function_case(_softplus, extremes),
-        "is-nan": _function_case(lambda x: [tf.cast(tf.math.is_nan(x), tf.float32)], extremes),
+        "elementwise": _function_case(_elementwise, extremes),
         "argmax": _function_case(_argmax, ties),
         "upsampling": _function_case(_upsampling, _values((2, 3, 2, 3), 0)),
-        "dilation": _function_case(_dilation, _values((2, 3, 4, 2), 0)),
+        "dilation": _function_case(_dilation, _sixteenths((2, 4, 4, 2), 0)),
         "slice-gradient": _function_case(_slices, _values((2, 3, 2, 4), 0)),
-        "host-arithmetic": _function_case(_host_arithmetic, np.round(_values((2, 3, 4), 0) * 16) / 16),
+        "seeds": _function_case(_seeds, [3, 5]),
+        "host-arithmetic": _function_case(_host_arithmetic, _sixteenths((2, 3, 4), 0)),
     }
     if name in functions:
         return [functions[name]]
-    if name == "clipping":
-        return [_clipping_case()]
+    others = {"clipping": _clipping_case, "bias": _bias_case, "simplify": _simplify_case}
+    if name in others:
+        return [others[name]()]
+    if name == "gru":
+        return [_recurrent_case("GRU", mask=None)]
+    if name == "recurrent-mask":  # with padding at the start, in the middle and at the end
+        return [_recurrent_case("LSTM", mask=np.eye(3) == 0)]
 
     # The second case of each has the same shape as the first, in case the plugin keeps one's settings.
-    first = functools.partial(_optimizer_case, shapes=[(3, 5), (), (2, 1, 2, 3, 2)])
-    second = functools.partial(_optimizer_case, shapes=[(3, 5)])
+    first = functools.partial(_optimizer_case, shapes=[(2, 1, 2, 3, 2), ()])
+    second = functools.partial(_optimizer_case, shapes=[()])
     if name in ("adam", "amsgrad"):
         amsgrad = name == "amsgrad"
         return [
@@ -203,8 +289,9 @@ def cases_of(name: str, is_keras_3: bool) -> list[Case]:
 
     training = name != "frozen-batch-norm"
     batch_norm = functools.partial(_layer_case, "BatchNormalization", training=training, momentum=0.5)
-    return [
+    cases = [
         batch_norm((2, 3, 4) if is_keras_3 else (2, 4), [3, 2], epsilon=0.25),
         batch_norm((3, 2), [2], axis=1, epsilon=1e-6),
-        batch_norm((4,), [3, 1], epsilon=0.5),
+        batch_norm((4,), [3, 1], epsilon=0.5),  # a batch of one has no variance
     ]
+    return cases if name == "batch-norm" else cases[:2]

@@ -23,6 +23,21 @@ def rewrite(op_type: str, arguments: dict[str, Any]) -> Any:
     return _product(equation, operands)
 
 
+def rewrite_batched(op_type: str, arguments: dict[str, Any]) -> Any:
+    """A batch times one matrix is one product. Batched, the matrix has a gradient for each example."""
+    batch, matrix = arguments["x"], arguments["y"]
+    if not in_keras_step() or arguments["adj_x"] or arguments["adj_y"] or not is_plain_input(batch):
+        return NotImplemented
+    if batch.dtype != tf.float32 or matrix.shape.rank != 2 or not matrix.shape.num_elements():
+        return NotImplemented
+    if batch.shape[-1] != matrix.shape[0] or not may_fuse() or not is_on("einsum"):
+        return NotImplemented
+    rows = tf.matmul(tf.reshape(batch, [-1, matrix.shape[0]]), matrix)
+    product = tf.reshape(rows, tf.concat([tf.shape(batch)[:-1], matrix.shape[1:]], 0))
+    product.set_shape([*batch.shape[:-1], matrix.shape[1]])
+    return product
+
+
 def substitute(op: tf.Operation) -> tf.Tensor | None:
     equation, operands = op.get_attr("equation").decode(), list(op.inputs)
     return _product(equation, operands) if _is_matrix_product(equation, operands) else None

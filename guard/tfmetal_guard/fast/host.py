@@ -6,14 +6,13 @@ batch that is being augmented is copied there and back, and each copy makes one 
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Iterator, Sequence
 
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
 from .. import placement
 from .context import is_keras_step
+from .editing import live_operations
 
 # Ops that take the CPU about as long as a copy of their operands would. No other op is moved.
 _LIGHT_OPS = {
@@ -25,8 +24,11 @@ _LIGHT_OPS = {
     *("Exp", "Log1p", "Sigmoid", "Reciprocal", "Sqrt"),
     *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
     *("LogicalAnd", "LogicalOr", "LogicalNot"),
+    "StatelessRandomUniform",
     *("StatelessRandomUniformV2", "StatelessRandomUniformIntV2", "StatelessRandomUniformFullIntV2"),
 }
+
+_chosen_kernels: dict[tuple[Any, ...], Any] = {}  # by an op's type, and the types of its tensors
 
 
 def keep_on_host(graph: Any) -> None:
@@ -39,7 +41,7 @@ def keep_on_host(graph: Any) -> None:
     for op in operations:
         if op.type == "Placeholder":
             continue
-        kernel = _gpu_kernel(op)
+        kernel = gpu_kernel(op)
         follows_variable = any(each.dtype == tf.resource and each.name in on_host for each in op.inputs)
         if kernel is None or follows_variable or "CPU" in op.device or op.type == "IteratorGetNext":
             needed_on_host.update(tensor.name for tensor in op.inputs)
@@ -60,37 +62,14 @@ def keep_on_host(graph: Any) -> None:
             needed_on_host.update(tensor.name for tensor in op.inputs)
 
 
-def live_operations(graph: Any) -> list[tf.Operation]:
-    """The ops that a call of the function runs, each after its inputs."""
-    results = [tensor.op for tensor in graph.outputs] + list(graph.control_outputs)
-    stack = [(op, False) for op in results]
-    seen = set()
-    ordered = []
-    while stack:  # a model is too deep for recursion
-        op, inputs_are_done = stack.pop()
-        if inputs_are_done:
-            ordered.append(op)
-        elif op not in seen:
-            seen.add(op)
-            stack.append((op, True))
-            stack += [(tensor.op, False) for tensor in op.inputs]
-            stack += [(control, False) for control in op.control_inputs]
-    return ordered
-
-
-def _gpu_kernel(op: tf.Operation) -> Any:
+def gpu_kernel(op: tf.Operation) -> Any:
     """The KernelDef that TensorFlow would choose for the op on the GPU, or None if there is none."""
-    for kernel in _gpu_kernels(op.type):
-        if all(_meets(op, constraint) for constraint in kernel.constraint):
-            return kernel
-    return None
-
-
-@functools.lru_cache(maxsize=None)
-def _gpu_kernels(op_type: str) -> list[Any]:
-    """The plugin's, and then those that TensorFlow has for any device."""
-    registered = kernels.get_registered_kernels_for_op(op_type).kernel
-    return [kernel for device in ("GPU", "DEFAULT") for kernel in registered if kernel.device_type == device]
+    key = (op.type, *op._input_types, *op._output_types)
+    if key not in _chosen_kernels:
+        kernels = placement.gpu_kernels(op.type)
+        fitting = (each for each in kernels if all(_meets(op, constraint) for constraint in each.constraint))
+        _chosen_kernels[key] = next(fitting, None)
+    return _chosen_kernels[key]
 
 
 def _meets(op: tf.Operation, constraint: Any) -> bool:

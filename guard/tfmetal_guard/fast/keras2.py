@@ -1,6 +1,6 @@
 """The swaps for Keras 2.11 to 2.15 and tf-keras.
 
-Its legacy optimizers, its layer normalisation and its batch normalisation at rank 4 are fused already.
+Its legacy optimizers and its batch normalisation at rank 4 are fused already.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from .. import seams
-from . import clipping, normalization, optimizers
-from .context import Methods, is_plain_input, is_plain_variable, may_fuse_layer
+from . import clipping, normalization, optimizers, recurrent
+from .context import Methods, in_keras_step, is_plain_input, is_plain_variable, may_fuse_layer
 
 _UPDATE_METHODS = ("update_step", "_update_step", "_distributed_apply_gradients_fn")
 _MOMENT_METHODS = (
@@ -23,6 +23,9 @@ _MOMENT_METHODS = (
 def install(keras: Any) -> None:
     _swap_optimizers(optimizer_classes(keras))
     _swap_batch_normalization(keras.layers.BatchNormalization)
+    _swap_layer_normalization(keras.layers.LayerNormalization)
+    _swap_recurrent("gru", keras.layers.GRU, gate_count=3)
+    _swap_recurrent("lstm", keras.layers.LSTM, gate_count=4)
 
 
 def optimizer_classes(keras: Any) -> dict[str, Any]:
@@ -59,6 +62,9 @@ def _swap_optimizers(classes: dict[str, Any]) -> None:
         step = rule(self, tf.cast(self.learning_rate, tf.float32))
         remaining = []
         for gradient, variable in grads_and_vars:
+            if optimizers.fits_rows(gradient, variable) and step.decays_every_row():
+                rows = variable.shape[0]
+                gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, rows)
             fits = optimizers.fits(gradient, variable) and gradient.dtype == tf.float32
             if fits and self._var_key(variable) in self._index_dict:
                 step.update(variable, gradient, self._index_dict[self._var_key(variable)])
@@ -97,3 +103,35 @@ def _swap_batch_normalization(layer_class: Any) -> None:
             if outputs is not None:
                 return tf.cast(outputs, self.compute_dtype)
         return original(self, inputs, training, *args, **kwargs)
+
+
+def _swap_layer_normalization(layer_class: Any) -> None:
+    @seams.wraps(layer_class, "call")
+    def call(original: Any, self: Any, inputs: Any) -> Any:
+        if in_keras_step() and is_plain_input(inputs) and inputs.dtype == tf.float32 and may_fuse_layer(True):
+            outputs = normalization.layer_normalize(self, inputs, [self.gamma, self.beta])
+            if outputs is not None:
+                return outputs
+        return original(self, inputs)
+
+
+def _swap_recurrent(kind: str, layer_class: Any, gate_count: int) -> None:
+    @seams.wraps(layer_class, "call")
+    def call(
+        original: Any,
+        self: Any,
+        inputs: Any,
+        mask: Any = None,
+        training: Any = None,
+        initial_state: Any = None,
+    ) -> Any:
+        is_ordinary = self._could_use_gpu_kernel and not self.time_major
+        if (
+            initial_state is not None
+            or not is_ordinary
+            or not recurrent.fits(kind, self, inputs, mask, training)
+        ):
+            return original(self, inputs, mask, training, initial_state)
+        self.reset_dropout_mask()
+        kept = self.get_dropout_mask_for_cell(inputs, training, count=gate_count)
+        return recurrent.run(kind, self, inputs if kept is None else inputs * kept[0], mask)

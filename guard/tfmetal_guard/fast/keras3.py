@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import tensorflow as tf
+from keras.src import backend
 from keras.src.backend import Variable
 from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 
 from .. import seams
-from . import clipping, normalization, optimizers
+from ..cures.recurrent import would_fuse
+from . import clipping, normalization, optimizers, recurrent
 from .context import Methods, is_plain_input, is_plain_variable, may_fuse_layer
 
 _UPDATE_METHODS = (
@@ -24,6 +26,8 @@ def install(keras: Any) -> None:
     _swap_optimizers(keras)
     _swap_batch_normalization(keras.layers.BatchNormalization)
     _swap_layer_normalization(keras.layers.LayerNormalization)
+    _swap_recurrent("gru", keras.layers.GRU)
+    _swap_recurrent("lstm", keras.layers.LSTM)
 
 
 def _unwrap(variable: Any) -> Any:
@@ -112,3 +116,28 @@ def _swap_layer_normalization(layer_class: type) -> None:
             if outputs is not None:
                 return tf.cast(outputs, self.compute_dtype)
         return original(self, inputs)
+
+
+def _swap_recurrent(kind: str, layer_class: type) -> None:
+    methods = Methods(layer_class, ["inner_loop", "get_initial_state"])
+
+    @seams.wraps(layer_class, "call")
+    def call(
+        original: Any,
+        self: Any,
+        sequences: Any,
+        initial_state: Any = None,
+        mask: Any = None,
+        training: Any = False,
+    ) -> Any:
+        cell = self.cell
+        is_ordinary = initial_state is None and cell.implementation == 2 and methods.are_used_by(self)
+        fits = is_ordinary and recurrent.fits(kind, self, sequences, mask, training)
+        if not fits or not would_fuse(self, backend):
+            return original(self, sequences, initial_state=initial_state, mask=mask, training=training)
+        if cell.dropout:
+            kept = cell.get_dropout_mask(sequences[:, 0, :])  # Keras draws it in inference too
+            cell.reset_dropout_mask()
+            if training and cell.dropout < 1:
+                sequences *= tf.expand_dims(kept, 1)
+        return recurrent.run(kind, self, sequences, mask)

@@ -13,6 +13,8 @@ from .optimizers import run, scalar
 
 # The plugin's kernel takes rank 4 alone. These are the axes of size 1 that bring each rank up to that.
 _ADDED_AXES = {2: [1, 2], 3: [2], 4: []}
+# Keras's default, so that a shape is seldom claimed with another epsilon than a real layer needs.
+_USUAL_EPSILON = 1e-3
 
 
 def batch_normalize(
@@ -118,12 +120,26 @@ def layer_normalize(layer: Any, inputs: tf.Tensor, weights: list[Any]) -> tf.Ten
         data_format="NCHW",
     )
 
-    gamma, beta = weights
-    rows = tf.reshape(result.y, [-1, width])
-    if gamma is not None:
-        rows *= tf.reshape(gamma, [width])
-    if beta is not None:
-        rows = tf.nn.bias_add(rows, tf.reshape(beta, [width]))
-    outputs = tf.reshape(rows, tf.shape(inputs))
+    outputs = tf.reshape(_scale_and_shift(result.y, width, *weights), tf.shape(inputs))
     outputs.set_shape(inputs.shape)
     return outputs
+
+
+def _scale_and_shift(values: tf.Tensor, width: int, gamma: Any, beta: Any) -> tf.Tensor:
+    """A frozen batch normalisation that divides by 1 does both, and its gradient is one kernel too."""
+    rows = tf.reshape(values, [1, 1, -1, width])
+    if gamma is None and beta is None:
+        return rows
+    scale = tf.ones([width]) if gamma is None else tf.reshape(gamma, [width])
+    offset = tf.zeros([width]) if beta is None else tf.reshape(beta, [width])
+    if not second_epsilon.claim(rows.shape, False, _USUAL_EPSILON):
+        return rows * scale + offset
+    return tf.raw_ops.FusedBatchNormV3(
+        x=rows,
+        scale=scale,
+        offset=offset,
+        mean=tf.constant(0.0, shape=[width]),
+        variance=tf.constant(1 - _USUAL_EPSILON, shape=[width]),
+        epsilon=_USUAL_EPSILON,
+        is_training=False,
+    ).y

@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from . import packing
 from .context import are_numbers, in_keras_step, is_plain_variable, may_fuse, scratch_like
 from .kernels import is_on
 
@@ -37,6 +38,10 @@ class Rule:
 
     def update_rows(self, variable: Any, gradient: tf.IndexedSlices, index: int) -> bool:
         """Apply a sparse gradient as Keras 3 does. False leaves it to Keras."""
+        return False
+
+    def decays_every_row(self) -> bool:
+        """Whether Keras 2 treats a sparse gradient as it would a dense one with zeros in the other rows."""
         return False
 
 
@@ -74,6 +79,9 @@ class Adam(Rule):
             state["vhat"] = optimizer._velocity_hats[index]
             op = tf.raw_ops.ResourceApplyAdamWithAmsgrad
         run(op, {"var": variable, **state}, grad=gradient, **self.settings)
+
+    def decays_every_row(self) -> bool:
+        return True
 
 
 class SGD(Rule):
@@ -153,6 +161,11 @@ class RMSprop(Rule):
         variable.assign_sub(self.rate * sums / tf.sqrt(mean_squares + optimizer.epsilon), read_value=False)
         return True
 
+    def decays_every_row(self) -> bool:
+        return bool(
+            self.optimizer.epsilon > 0 and self.optimizer.momentum <= 0 and not self.optimizer.centered
+        )
+
 
 class Adagrad(Rule):
     @staticmethod
@@ -228,13 +241,17 @@ def fits(gradient: Any, variable: Any) -> bool:
 
 
 def fits_rows(gradient: Any, variable: Any) -> bool:
+    """A table that the program keeps on the CPU would be copied whole."""
     is_sparse = isinstance(gradient, tf.IndexedSlices) and gradient.dtype == tf.float32
-    return is_sparse and is_plain_variable(variable)
+    return is_sparse and is_plain_variable(variable) and "CPU" not in variable.device
 
 
 def decay_weights(optimizer: Any, variables: Sequence[Any]) -> None:
     """Keras's weight decay, with the rate worked out once and not for each variable."""
     rate = tf.cast(optimizer.weight_decay, tf.float32) * tf.cast(optimizer.learning_rate, tf.float32)
-    for variable in variables:
-        if optimizer._use_weight_decay(variable):
-            variable.assign_sub(variable * rate, read_value=False)
+    decayed = [variable for variable in variables if optimizer._use_weight_decay(variable)]
+    losses = {}
+    for pack in packing.pack(decayed) if is_on("clipping") else ():  # whose proof has the largest pack
+        losses.update(pack.unpack(pack.values * rate))
+    for index, variable in enumerate(decayed):
+        variable.assign_sub(losses[index] if index in losses else variable * rate, read_value=False)

@@ -7,11 +7,12 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ..placement import gpu_is_visible, has_gpu_kernel
+from ..placement import gpu_is_visible
 from . import swapped
 from .cases import Array, Case, cases_of
 from .context import KERAS_3_STEP
-from .host import live_operations
+from .editing import live_operations
+from .host import gpu_kernel
 from .kernels import KERNELS, suspended, using
 
 # Of a value plus the largest value beside it. A lost Bessel's correction or epsilon is 50 times this.
@@ -28,18 +29,13 @@ class NotNeeded(Exception):
 
 def prove(name: str) -> None:
     """Return if the kernel may be used. Otherwise raise, crash or hang."""
-    cases = _cases(name)
-    for op in KERNELS[name]:
-        if not has_gpu_kernel(op, tf.float32):
-            raise Disproved(f"the plugin has no {op}")
-
     needed = {name, "batch-norm"} if name == "moving-average" else {name}
-    for case in cases:
-        with suspended(), tf.device("/CPU:0"):
-            expected = _results(case, *case.build())
+    for case in _cases(name):
         with using(needed):
             step, variables = case.build()
             actual = _results(case, _trace(step, case, KERNELS[name]), variables)
+        with suspended(), tf.device("/CPU:0"):
+            expected = _results(case, *case.build())
         for ours, theirs in zip(actual, expected):
             _compare(ours, theirs)
 
@@ -59,10 +55,12 @@ def _trace(step: Callable[..., Any], case: Case, ops: Sequence[str]) -> Any:
         specs.append(tf.TensorSpec((None, *first.shape[1:]) if varies else first.shape))
     step.__name__ = KERAS_3_STEP
     function = tf.function(step, autograph=False).get_concrete_function(*specs)
-    on_gpu = {op.type for op in live_operations(function.graph) if "CPU" not in op.device}
-    for op in ops:
-        if op not in on_gpu:
-            raise Disproved(f"{op} does not run on the GPU")
+    on_gpu = {op.type: op for op in live_operations(function.graph) if "CPU" not in op.device}
+    for op_type in ops:
+        if op_type not in on_gpu:
+            raise Disproved(f"{op_type} does not run on the GPU")
+        if gpu_kernel(on_gpu[op_type]) is None:
+            raise Disproved(f"the plugin has no {op_type}")
     return function
 
 
@@ -83,7 +81,7 @@ def _cases(name: str) -> list[Case]:
         raise NotNeeded("there is no GPU")
     if "keras" not in swapped:
         raise NotNeeded("this Keras release is not one that the fused kernels were tested against")
-    if name in ("sgd", "layer-norm") and not is_keras_3:
+    if name in ("sgd", "seeds") and not is_keras_3:
         raise NotNeeded("Keras 2 has no use for it")
 
     return cases_of(name, is_keras_3)

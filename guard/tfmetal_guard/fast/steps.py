@@ -1,4 +1,4 @@
-"""Edit the graph of a step once it has been traced, so that its values stay where they are.
+"""Edit the graph of a step once it has been traced, to have fewer kernels and fewer copies.
 
 A step is a function of Keras's `fit`, `evaluate` or `predict`, or one of the program's own that applies an
 optimizer. Nothing differentiates such a function, or explains it, so its ops are ours to choose.
@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.framework import func_graph
 
 from .. import seams
-from . import context, host
+from . import bias, context, editing, host, simplify
 from .kernels import is_on
 from .substitutes import SUBSTITUTES
 
@@ -31,25 +31,25 @@ def install() -> None:
 def _edit(graph: Any) -> None:
     if not context.may_fuse():
         return
-    for op in host.live_operations(graph):
+    # A function of the program's own may be exported, so it keeps the ops that it can.
+    is_keras_step = context.is_keras_step(graph)
+    operations = editing.live_operations(graph)
+    if is_keras_step:
+        simplify.simplify(operations)
+    for op in operations:
         if op.type in SUBSTITUTES and "CPU" not in op.device:
             _substitute(op)
+    if is_keras_step and is_on("bias"):
+        bias.fuse(graph)
     if is_on("host-arithmetic"):
         host.keep_on_host(graph)
 
 
 def _substitute(op: tf.Operation) -> None:
-    """The op stays in the graph, but nothing reads it any more, so it does not run."""
     substitute = SUBSTITUTES[op.type]
     if op.inputs[0].dtype not in (tf.float32, tf.bool) or not is_on(substitute.kernel):
         return
-    with tf.name_scope(f"{op.name}/"), tf.control_dependencies(op.control_inputs):
+    with editing.in_place_of(op):
         new = substitute.build(op)
-    if new is None:
-        return
-
-    (old,) = op.outputs
-    for consumer in old.consumers():
-        for index, tensor in enumerate(list(consumer.inputs)):
-            if tensor is old:
-                consumer._update_input(index, new)
+    if new is not None:
+        editing.replace(op, new)

@@ -2,6 +2,8 @@
 
 Each substitute takes an op of a finished graph, and returns what stands in for its output, or None. The
 gradients are in the graph by then, so the derivatives of every order are still TensorFlow's own formulas.
+
+Softplus has none: Metal has no log1p, and log(1 + exp(x)) would round a small variance to 0.
 """
 
 from __future__ import annotations
@@ -13,11 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from . import einsum
+from .editing import first_producers, source_of
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_SCALE_ALPHA = 1.7580993408473766
-_SOFTPLUS_IS_X = 14.0  # beyond this, float32 cannot tell softplus(x) from x
-_SOFTPLUS_IS_SMALL = -4.6  # where both of its formulas are right to 1 part in 100,000
 UPSAMPLING_FACTORS = (2, 4)
 
 
@@ -46,19 +47,6 @@ def _selu_gradient(op: tf.Operation) -> tf.Tensor:
     return gradient * tf.where(y < 0, y + _SELU_SCALE_ALPHA, _SELU_SCALE)
 
 
-def _softplus(op: tf.Operation) -> tf.Tensor:
-    (x,) = op.inputs
-    power = tf.exp(x)
-    # Metal has no log1p, and log(1 + power) would round a small result to 0. A variance must not be 0.
-    logarithm = tf.where(x < _SOFTPLUS_IS_SMALL, power / (1 + power * 0.5), tf.math.log1p(power))
-    return tf.where(x > _SOFTPLUS_IS_X, x, logarithm)
-
-
-def _softplus_gradient(op: tf.Operation) -> tf.Tensor:
-    gradient, x = op.inputs
-    return gradient * tf.sigmoid(x)
-
-
 def _is_nan(op: tf.Operation) -> tf.Tensor:
     """Losses that skip missing targets ask for it, and so does Selu's gradient in TensorFlow 2.22."""
     (x,) = op.inputs
@@ -78,28 +66,24 @@ def _argmax(op: tf.Operation) -> tf.Tensor | None:
     return tf.cast(indices, op.get_attr("output_type"))
 
 
-def _negative_zero(op: tf.Operation) -> tf.Tensor | None:
-    """Keras 3's argmax asks for `x == 0 and signbit(x)`, and takes the bit with ops that the plugin lacks."""
-    is_zero, has_sign = op.inputs
-    producers = _first_producers(has_sign, 3)
-    if is_zero.op.type != "Equal" or [each.type for each in producers] != ["Less", "BitwiseAnd", "Bitcast"]:
+def _without_negative_zeros(op: tf.Operation) -> tf.Tensor | None:
+    """Keras 3's argmax replaces `x == 0 and signbit(x)`, and takes the bit with ops that the plugin lacks."""
+    condition, replacement, x = op.inputs
+    if condition.op.type != "LogicalAnd" or x.dtype != tf.float32:
+        return None
+    is_zero, has_sign = condition.op.inputs
+    producers = first_producers(has_sign, "Less", "BitwiseAnd", "Bitcast")
+    if is_zero.op.type != "Equal" or producers is None:
         return None
     less, bitwise_and, bitcast = producers
-    (x,) = bitcast.inputs
-    if x.dtype != tf.float32 or is_zero.op.inputs[0] is not x or bitcast.outputs[0].dtype != tf.int32:
+    if bitcast.inputs[0] is not x or is_zero.op.inputs[0] is not x or bitcast.outputs[0].dtype != tf.int32:
         return None
     constants = [tf.get_static_value(each.inputs[1]) for each in (is_zero.op, less, bitwise_and)]
     if not all(np.array_equal(*pair) for pair in zip(constants, (0, 0, tf.int32.min))):
         return None
-    return tf.logical_and(is_zero, tf.math.reciprocal(x) < 0)
-
-
-def _first_producers(tensor: tf.Tensor, count: int) -> list[tf.Operation]:
-    """The op that makes the tensor, the op that makes that one's first input, and so on."""
-    producers = [tensor.op]
-    while len(producers) < count and producers[-1].inputs:
-        producers.append(producers[-1].inputs[0].op)
-    return producers
+    if source_of(x).op.type == "Softmax" and replacement.shape.rank == 0:
+        return x
+    return tf.where(tf.math.reciprocal(x) < tf.float32.min, replacement, x)
 
 
 def _sum_of_scalars(op: tf.Operation) -> tf.Tensor | None:
@@ -110,8 +94,8 @@ def _sum_of_scalars(op: tf.Operation) -> tf.Tensor | None:
 
     terms, half_squares = [], []
     for term in stack.inputs:
-        producers = _first_producers(term, 2)
-        if [each.type for each in producers] == ["Sum", "Square"]:  # one kernel in place of two
+        producers = first_producers(term, "Sum", "Square")
+        if producers:  # one kernel in place of two
             half_squares.append(tf.nn.l2_loss(producers[1].inputs[0]))
         else:
             terms.append(term)
@@ -214,15 +198,13 @@ class Substitute(NamedTuple):
 
 SUBSTITUTES = {
     "Einsum": Substitute("einsum", einsum.substitute),
-    "Elu": Substitute("elu", _elu),
-    "EluGrad": Substitute("elu", _elu_gradient),
-    "Selu": Substitute("elu", _selu),
-    "SeluGrad": Substitute("elu", _selu_gradient),
-    "Softplus": Substitute("softplus", _softplus),
-    "SoftplusGrad": Substitute("softplus", _softplus_gradient),
-    "IsNan": Substitute("is-nan", _is_nan),
+    "Elu": Substitute("elementwise", _elu),
+    "EluGrad": Substitute("elementwise", _elu_gradient),
+    "Selu": Substitute("elementwise", _selu),
+    "SeluGrad": Substitute("elementwise", _selu_gradient),
+    "IsNan": Substitute("elementwise", _is_nan),
     "ArgMax": Substitute("argmax", _argmax),
-    "LogicalAnd": Substitute("argmax", _negative_zero),
+    "SelectV2": Substitute("argmax", _without_negative_zeros),
     "Sum": Substitute("clipping", _sum_of_scalars),
     "SpaceToBatchND": Substitute("dilation", _space_to_batch),
     "BatchToSpaceND": Substitute("dilation", _batch_to_space),

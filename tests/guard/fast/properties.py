@@ -16,6 +16,7 @@ import traceback
 import warnings
 from unittest import mock
 
+import model_properties
 import numpy as np
 import step_properties
 import tensorflow as tf
@@ -574,6 +575,7 @@ PROPERTIES = (
     a_gradient_penalty_agrees_with_float64,
     einsum_knows_the_sizes_that_the_op_knows,
     *step_properties.PROPERTIES,
+    *model_properties.PROPERTIES,
 )
 
 if __name__ == "__main__":

@@ -72,15 +72,26 @@ def test_the_newest_plugin_has_every_op_that_a_kernel_needs():
         assert all(kernels.has_kernel("1.2.0", op) for op in ops)
 
 
-@slow
-@pytest.mark.parametrize("stack", ["2.15", "2.18"])
-def test_the_numbers_are_keras_s_own(guarded, stack):
-    command = [guarded(stack).python, Path(__file__).with_name("properties.py"), "3"]
-    done = process.run(command, env=process.clean_environment() | fused.variables(KERNELS))
+def check_properties(env, *arguments, **variables):
+    command = [env.python, Path(__file__).with_name("properties.py"), *arguments]
+    done = process.run(command, env=process.clean_environment() | fused.variables(KERNELS) | variables)
     assert done.returncode == 0, done.stderr[-3000:]
     errors = json.loads(done.stdout.splitlines()[-1])
     assert errors
     assert not any(errors.values()), "\n".join(filter(None, errors.values()))
+
+
+@slow
+@pytest.mark.parametrize("stack", ["2.15", "2.18"])
+def test_the_numbers_are_keras_s_own(guarded, stack):
+    check_properties(guarded(stack), "2")
+
+
+@slow
+def test_apples_kernels_give_those_numbers_too(guarded, apples_kernels):
+    """The stand-in's recurrent kernel has none of the faults that the guard steers round."""
+    names = ("recurrent_layers_agree_on_the_kernel", "a_weighted_binary_model_with_dilations_agrees")
+    check_properties(guarded("2.18"), "1", *names, **apples_kernels("1.2.0"))
 
 
 @slow
@@ -102,15 +113,12 @@ def test_a_keras_release_that_was_not_tested_is_left_alone(env):
 
 @slow
 def test_ordinary_models_need_far_fewer_kernels_and_copies(env):
-    stock = {
-        "tabular": (536, 78, 199_222),
-        "language_model": (1395, 181, 32_011_170),
-    }  # from `make benchmark`
+    stock = {"tabular": (536, 78), "language_model": (1395, 181)}  # from `make benchmark`
     command = [env.python, ROOT / "scripts/benchmarks/train_step.py", *[f"fit:{name}" for name in stock]]
     done = process.run(command, env=process.clean_environment())
     assert done.returncode == 0, done.stderr[-3000:]
-    for line, (kernel_count, copies, size) in zip(done.stdout.splitlines(), stock.values(), strict=True):
+    for line, (kernel_count, copies) in zip(done.stdout.splitlines(), stock.values(), strict=True):
         counted = json.loads(line)
-        assert counted["kernels"] <= kernel_count / 2.5
-        assert 0 < counted["copies"] <= copies / 5
-        assert counted["batch_bytes"] <= counted["bytes"] <= size / 20
+        assert counted["kernels"] <= kernel_count / 4
+        assert 0 < counted["copies"] <= copies / 10
+        assert 0 < counted["bytes"] - counted["batch_bytes"] < 100

@@ -835,7 +835,7 @@ def fused_seams():
     attended = layers.MultiHeadAttention(1, 2)(inputs, inputs)
     model = keras.Model(inputs, layers.LayerNormalization()(layers.BatchNormalization()(attended)))
     options = {} if tf.__version__.startswith("2.9.") else {"weight_decay": 0.1, "global_clipnorm": 1.0}
-    model.compile(keras.optimizers.Adam(**options), "mse")
+    model.compile(keras.optimizers.Adam(**options), keras.losses.BinaryCrossentropy(from_logits=True))
     return np.isfinite(model.fit(values(2, 2, 4), values(2, 2, 4), verbose=0).history["loss"])
 
 
