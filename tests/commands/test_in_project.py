@@ -109,6 +109,10 @@ def assert_on_the_stack(env):
     assert is_guarded(env)
 
 
+@pytest.mark.skipif(
+    bool(HERE.macos) and sys.platform != "darwin",
+    reason="uv knows that this is no Mac, and installs no plugin",
+)
 def test_uv_keeps_the_stack_and_the_guard_here_and_in_a_clone(ours, gpu_index, checks):
     assert create(ours / ".venv").outcome == "created"
     text = (ours / "pyproject.toml").read_text()
@@ -451,7 +455,8 @@ def test_ctrl_c_after_the_commit_leaves_the_project_and_its_environment_in_step(
     (ours / ".venv/notes.ipynb").write_text("mine")
 
     def interrupt(change):
-        raise KeyboardInterrupt
+        if change.step == "committed":
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(cleanup, "clear_up", interrupt)

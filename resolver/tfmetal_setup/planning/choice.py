@@ -208,6 +208,8 @@ def _why_the_cpu(request: Request, chosen: _Candidate, every: list[_Candidate], 
     if with_gpu:
         nearest = _nearest(request, with_gpu, chosen.stack.tensorflow)
         hint = _way_out("The nearest stack that can use this GPU", request, nearest)
+        if "packages" in nearest.objections and nearest.objections["packages"] in cause:
+            hint = "For the GPU, loosen that requirement."
     if request.device == "gpu":
         message = f"This cannot run on the GPU, because {cause}.\n{conflict}"
         raise NoStackError("no-stack", message.strip(), hint or "Use --device cpu.")

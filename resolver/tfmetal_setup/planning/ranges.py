@@ -9,10 +9,6 @@ def named_version(specifier: Specifier) -> Version:
     return Version(specifier.version.removesuffix(".*"))
 
 
-def admits(allowed: SpecifierSet, version: Version | str) -> bool:
-    return allowed.contains(version, prereleases=True)
-
-
 def pinned_version(allowed: SpecifierSet) -> Version | None:
     """The release that a pin names: `==1.2.3`, `==1.2.*` or `~=1.2.3`. None for any wider range."""
     for specifier in allowed:

@@ -93,8 +93,8 @@ def _reader_for(file: Path) -> str:
         raise ValueError("this is a folder; name its requirements.txt, pyproject.toml or environment.yml")
     if source := locks.made_from(file):
         raise ValueError(f"this is another tool's lock file; name the {source} that it is made from")
-    if suffix == ".py":
-        return "setup_py"
+    if suffix in (".py", ".cfg"):
+        return "setuptools"
     if suffix == ".ipynb":
         return "notebook"
     if suffix in (".yml", ".yaml"):
@@ -103,6 +103,4 @@ def _reader_for(file: Path) -> str:
         return "pipfile"
     if suffix == ".toml":
         return "pyproject"
-    if suffix == ".cfg":
-        return "setup_cfg"
     return "pip"

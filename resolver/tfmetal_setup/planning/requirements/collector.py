@@ -18,9 +18,10 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
 from tfmetal_setup.planning import ranges
-from tfmetal_setup.planning.requirements import names
+from tfmetal_setup.planning.requirements import names, tables
 from tfmetal_setup.planning.requirements.wanted import GUARD, Line, PythonBound, Requirements, Wheel
 from tfmetal_setup.redaction import redact
+from tfmetal_setup.util import addresses
 
 NAME_THE_LIST = "name the requirements.txt or setup.py that lists the packages, or give them with --with"
 MAX_ENTRY = 4000  # characters of one package or option, without its hashes
@@ -79,13 +80,13 @@ class Collector:
         try:
             yield
         except RecursionError:
-            self._record(text, place, "it is nested too deeply")
+            problem = "it is nested too deeply"
         except OSError as error:
-            self._record(text, place, error.strerror or str(error))
+            problem = error.strerror or str(error)
         except ValueError as error:
-            self._record(text, place, str(error).partition("\n")[0])
-
-    def _record(self, text: str, place: Place, problem: str) -> None:
+            problem = str(error).partition("\n")[0]
+        else:
+            return
         if place.role != "optional":  # what is not installed need not be sound
             self.problems.append(f"{_quote(text, place)}: {redact(problem)}")
 
@@ -148,6 +149,21 @@ class Collector:
             require_short(text)
             line = _parse(text.strip(), place, editable=editable)
             self._add_line(replace(line, hashes=hashes, from_conda=place.is_conda), place)
+
+    def add_entry(self, name: str, entry: tables.Table, place: Place, markers: Iterable[str]) -> None:
+        """Add a dependency such as {version = "1.2", extras = ["a"]} or {path = "b"}, under all markers."""
+        text, address = name, addresses.expand(tables.location(entry))
+        if extras := tables.texts(entry, "extras"):
+            text += f"[{','.join(extras)}]"
+        versions = tables.text(entry, "version").strip().removeprefix("*")
+        if address:
+            text += f" @ {address}"
+        else:
+            text += f"=={versions}" if versions[:1].isdigit() else versions
+        if marker := " and ".join(f"({each})" for each in markers if each):
+            text += f" ; {marker}"
+        is_editable = bool(entry.get("editable") or entry.get("develop"))
+        self.add(text, place, editable=is_editable and address.startswith("file:"))
 
     def _add_line(self, line: Line, place: Place) -> None:
         if line.name == GUARD:
@@ -239,12 +255,11 @@ def _parse(text: str, place: Place, *, editable: bool) -> Line:
 
     if line.requirement and editable:
         extras = f"[{','.join(sorted(line.requirement.extras))}]" if line.requirement.extras else ""
-        line = replace(line, text=f"-e {line.url}{extras}", marker=marker)
+        line = replace(line, text=f"-e {line.url}{extras}")
     elif line.requirement:
-        line.requirement.marker = marker or line.requirement.marker
-        line = replace(line, text=str(line.requirement), marker=line.requirement.marker)
-    else:
-        line = replace(line, marker=marker)
+        line.requirement.marker = marker = marker or line.requirement.marker
+        line = replace(line, text=str(line.requirement))
+    line = replace(line, marker=marker)
     try:
         line.applies(_SOME_MACHINE)
     except KeyError as error:

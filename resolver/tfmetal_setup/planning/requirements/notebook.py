@@ -20,11 +20,7 @@ _INSTALL = re.compile(
 _SHELL_CELLS = ("%%bash", "%%sh", "%%script bash")
 _END_OF_COMMAND = re.compile(r"&&|\|\||; | \| ")
 _REDIRECTION = re.compile(r"[12&]?>(?![=\d])")
-# Options that take a value. pip's first ones mean the same in a requirements file.
-_PIP_OPTIONS = (
-    *("-r", "--requirement", "-c", "--constraint", "-e", "--editable", "-f", "--find-links"),
-    *("-i", "--index-url", "--extra-index-url", "--trusted-host", "--no-binary", "--only-binary"),
-)
+# Options that take a value, and say nothing of what is installed.
 _IGNORED_PIP_OPTIONS = (
     *("-t", "--target", "--prefix", "--root", "--python", "--cache-dir", "--proxy", "--log", "--timeout"),
     *("--default-timeout", "--retries", "--progress-bar", "--upgrade-strategy", "--root-user-action"),
@@ -93,13 +89,13 @@ def _words(arguments: str) -> list[str]:
 def _add_from_pip(collector: Collector, words: Iterator[str], place: Place) -> None:
     for word in words:
         option, _, value = word.partition("=")
-        if option in _PIP_OPTIONS:
+        if option in pip.OPTIONS_WITH_A_VALUE:
             pip.read_line(collector, f"{option} {shlex.quote(value or next(words, ''))}", place)
         elif re.fullmatch(r"-[qU]+r", word):
             pip.read_line(collector, f"-r {shlex.quote(next(words, ''))}", place)
         elif word in _IGNORED_PIP_OPTIONS:
             next(words, None)
-        elif word in ("--pre", "--no-index"):
+        elif word in pip.SOURCE_FLAGS:
             collector.add_source(word)
         elif re.search(r"[${]", word):
             raise ValueError(f"only running the notebook would fill in {word}; write it out")

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,15 +20,9 @@ _LONG_NAMES = {
     "-i": "--index-url",
     "-f": "--find-links",
 }
-_SOURCE_OPTIONS = (
-    "--index-url",
-    "--extra-index-url",
-    "--trusted-host",
-    "--no-index",
-    "--pre",
-    "--no-binary",
-    "--only-binary",
-)
+_SOURCE_OPTIONS = ("--index-url", "--extra-index-url", "--trusted-host", "--no-binary", "--only-binary")
+OPTIONS_WITH_A_VALUE = (*_LONG_NAMES, *_LONG_NAMES.values(), *_SOURCE_OPTIONS)
+SOURCE_FLAGS = ("--no-index", "--pre")
 _OPTIONS_WITHOUT_EFFECT = ("--prefer-binary", "--use-feature")
 _OPTION = re.compile(r"(?P<name>--[\w-]+|-\w)[\s=]*(?P<value>.*)")
 _HASH_OPTION = re.compile(r"\s--hash(?:=|\s+)(\S*)")
@@ -54,6 +48,13 @@ def include(collector: Collector, file: Path, parent: Place) -> None:
     place = Place(os.path.relpath(file), (Path(), file.parent), parent.role)
     for number, text in _logical_lines(lines):
         read_line(collector, text, place.at_line(number))
+
+
+def include_each(collector: Collector, names: Iterable[str], place: Place) -> None:
+    """Read the requirements files that a project's own file names."""
+    for name in names:
+        with collector.checking(name.strip(), place):
+            include(collector, place.folders[-1] / name.strip(), place)
 
 
 def read_line(collector: Collector, text: str, place: Place) -> None:
@@ -96,7 +97,7 @@ def _read_option(collector: Collector, text: str, place: Place) -> None:
         if missing_path:
             raise ValueError(f"there is no file or folder {missing_path}")
         collector.add_source(name, address)
-    elif name in _SOURCE_OPTIONS:
+    elif name in (*_SOURCE_OPTIONS, *SOURCE_FLAGS):
         collector.add_source(name, value)
     elif name == "--require-hashes":
         collector.wanted.require_hashes = True

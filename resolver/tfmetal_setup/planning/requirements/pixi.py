@@ -69,7 +69,9 @@ def _read_feature(collector: Collector, feature: Table, place: Place) -> None:
                 matchspec.add(collector, f"{channel}{name} {tables.text(entry, 'version')}", here, marker)
     for name, entry, marker in _entries(feature, "pypi-dependencies"):
         with collector.checking(name, place):
-            _add_from_pypi(collector, name, entry, marker, place)
+            if (index := tables.text(entry, "index")) and place.role == "install":
+                collector.add_index(index)
+            collector.add_entry(name, entry, place, [marker, tables.text(entry, "env-markers")])
 
 
 def _entries(feature: Table, key: str) -> Iterator[tuple[str, Table, str]]:
@@ -82,7 +84,7 @@ def _entries(feature: Table, key: str) -> Iterator[tuple[str, Table, str]]:
             merged |= tables.table(feature, "target", target, key)
         for name, value in merged.items():
             identity = (name, repr(value))
-            entries[identity] = {"version": value} if isinstance(value, str) else tables.table(merged, name)
+            entries[identity] = tables.entry(name, value)
             platforms[identity].append(platform)
 
     for (name, text), entry in entries.items():
@@ -90,16 +92,7 @@ def _entries(feature: Table, key: str) -> Iterator[tuple[str, Table, str]]:
         if name == "python" and "apple-silicon" not in where:  # a bound on Python can have no marker
             continue
         is_everywhere = len(where) == len(_TARGETS)
-        yield name, entry, "" if is_everywhere else " or ".join(map(platform_marker, where))
-
-
-def _add_from_pypi(collector: Collector, name: str, entry: Table, marker: str, place: Place) -> None:
-    if (index := tables.text(entry, "index")) and place.role == "install":
-        collector.add_index(index)
-    versions = tables.text(entry, "version").strip().removeprefix("*")
-    markers = [marker, tables.text(entry, "env-markers")]
-    text = tables.requirement(name, tables.texts(entry, "extras"), versions, tables.location(entry), markers)
-    collector.add(text, place, editable=bool(entry.get("editable")))
+        yield name, entry, "" if is_everywhere else platform_marker(*where)
 
 
 def _read_options(collector: Collector, options: Table, place: Place) -> None:

@@ -1,17 +1,20 @@
 """The [tool.poetry] tables of a pyproject.toml. Poetry's own library reads their versions and markers."""
 
 import functools
-import itertools
+import re
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
-from poetry.core.constraints.version import VersionRangeConstraint, parse_constraint
+from poetry.core.constraints.version import parse_constraint
 from poetry.core.factory import Factory
 
 from tfmetal_setup.planning.requirements import tables
 from tfmetal_setup.planning.requirements.collector import Collector, Place
 from tfmetal_setup.planning.requirements.tables import Table
+
+# Where one range ends and the next begins, as in ">=1,<2.0 || >=2,<3".
+_JOINT = re.compile(r",?<(?P<end>[\d.]+) \|\| >(?P<inclusive>=?)(?P<start>[\d.]+)")
 
 
 def read(collector: Collector, document: Table, place: Place) -> None:
@@ -35,7 +38,7 @@ def read(collector: Collector, document: Table, place: Place) -> None:
                 version = tables.text(dependencies, name)
                 collector.add_python(version, place, _ranges(version))
         elif not listed or canonicalize_name(name) in listed_names:
-            _add(collector, dependencies, name, place, is_chosen=canonicalize_name(name) in in_chosen_extras)
+            _add(collector, name, value, place, is_chosen=canonicalize_name(name) in in_chosen_extras)
 
     groups = {
         name: tables.table(poetry, "group", name, "dependencies") for name in tables.table(poetry, "group")
@@ -44,34 +47,25 @@ def read(collector: Collector, document: Table, place: Place) -> None:
         groups["dev-dependencies"] = tables.table(poetry, "dev-dependencies")
     for group_name, group in groups.items():
         here = collector.group(group_name, place)
-        for name in group:
-            _add(collector, group, name, here)
+        for name, value in group.items():
+            _add(collector, name, value, here)
 
 
-def _add(collector: Collector, parent: Table, name: str, place: Place, *, is_chosen: bool = False) -> None:
+def _add(collector: Collector, name: str, value: object, place: Place, *, is_chosen: bool = False) -> None:
     """Add a dependency, which is a version, a table, or a list of tables with different markers."""
     with collector.checking(name, place):
-        is_version = isinstance(parent[name], str)
-        entries = ({"version": parent[name]},) if is_version else tables.tables(parent, name)
-        for entry in entries:
+        for each in value if isinstance(value, list) else [value]:
+            entry = tables.entry(name, each)
             versions = _ranges(tables.text(entry, "version") or "*")[-1]  # pip has no "or"
-            extras = tables.texts(entry, "extras")
-            text = tables.requirement(name, extras, versions, tables.location(entry), [_marker(entry)])
-            is_editable = bool(entry.get("develop")) and "path" in entry
-            is_left_out = entry.get("optional") and not is_chosen
-            collector.add(text, place.optional() if is_left_out else place, editable=is_editable)
-
-
-def _marker(entry: Table) -> str:
-    """An entry's `markers`, `python` and `platform` as one marker."""
-    conditions: dict[str, str] = {
-        key: tables.text(entry, key) for key in ("markers", "python", "platform") if key in entry
-    }
-    return _combine(**conditions) if conditions else ""
+            conditions = {
+                key: tables.text(entry, key) for key in ("markers", "python", "platform") if key in entry
+            }
+            here = place.optional() if entry.get("optional") and not is_chosen else place
+            collector.add_entry(name, entry | {"version": versions}, here, [_marker(**conditions)])
 
 
 @functools.lru_cache(maxsize=256)
-def _combine(**conditions: str) -> str:
+def _marker(**conditions: str) -> str:
     # The grammar behind Poetry's markers raises errors of its own kinds.
     try:
         marker = Factory.create_dependency("name", conditions).marker
@@ -85,38 +79,12 @@ def _ranges(text: str) -> list[str]:
     constraint = parse_constraint(text)
     if constraint.is_empty():
         raise ValueError(f"no version can meet {text}")
-    if "||" not in str(constraint):
-        return [_standard(str(constraint))]
-    runs: list[list[VersionRangeConstraint]] = []
-    for part in constraint.flatten():
-        end = _end(runs[-1][-1]) if runs else ""
-        if end and part.min and Version(end) == Version(str(part.min)):
-            runs[-1].append(part)
-        else:
-            runs.append([part])
-    return [_join(run) for run in runs]
 
+    def join(joint: re.Match[str]) -> str:
+        if Version(joint["end"]) != Version(joint["start"]):
+            return joint[0]
+        return "" if joint["inclusive"] else f",!={joint['start']}"
 
-def _join(run: list[VersionRangeConstraint]) -> str:
-    first, last = run[0], run[-1]
-    clauses = []
-    if first.min:
-        clauses.append(f"{'>=' if first.include_min else '>'}{first.min}")
-    for before, after in itertools.pairwise(run):
-        if not before.include_max and not after.include_min:
-            clauses.append(f"!={after.min}")
-    if last.max:
-        clauses.append(f"{'<=' if last.include_max else '<'}{_end(last)}")
-    return ",".join(clauses)
-
-
-def _end(part: VersionRangeConstraint) -> str:
-    """Poetry stores `<2` as `<2.dev0`."""
-    return str(part.max).removesuffix(".dev0") if part.max else ""
-
-
-def _standard(text: str) -> str:
-    """Poetry prints `*` for any version, and a bare number for exactly one."""
-    if text == "*":
-        return ""
-    return f"=={text}" if text[0].isdigit() else text
+    # Poetry prints `*` for any version, and a bare number for exactly one.
+    parts = [part.lstrip(",*") for part in _JOINT.sub(join, str(constraint)).split(" || ")]
+    return [f"=={part}" if part[:1].isdigit() else part for part in parts]

@@ -29,7 +29,8 @@ def read(collector: Collector, file: Path) -> None:
 
     if python := tables.text(project, "requires-python"):
         collector.add_python(python, place)
-    add = functools.partial(_add_dependency, collector, document, file)
+    uv = tables.table(document, "tool", "uv")
+    add = functools.partial(_add_dependency, collector, uv, file)
     for text in tables.texts(project, "dependencies"):
         add(text, place)
     if "dependencies" in tables.texts(project, "dynamic") and not uses_poetry:
@@ -39,48 +40,39 @@ def read(collector: Collector, file: Path) -> None:
     name = tables.text(project, "name") or "this-project"
     for text, here in collector.in_groups(_groups(document, name), name, place):
         add(text, here)
-    _read_uv_settings(collector, tables.table(document, "tool", "uv"), place)
+    _read_uv_settings(collector, uv, place)
     if uses_poetry:
         from tfmetal_setup.planning.requirements import poetry  # slow to import
 
         poetry.read(collector, document, place)
 
 
-def _add_dependency(collector: Collector, document: Table, file: Path, text: str, place: Place) -> None:
-    with collector.checking(text, place):
-        _add_from_its_source(collector, document, file, text, place)
-
-
-def _add_from_its_source(collector: Collector, document: Table, file: Path, text: str, place: Place) -> None:
+def _add_dependency(collector: Collector, uv: Table, file: Path, text: str, place: Place) -> None:
     """Add one dependency, from the source that [tool.uv.sources] gives it, if any."""
     # Hatch's and PDM's words for the project's folder.
     for word in ("{root:uri}", "file:///${PROJECT_ROOT}"):
         text = text.replace(word, file.parent.as_uri())
-    uv = tables.table(document, "tool", "uv")
-    all_sources = tables.table(uv, "sources")
-    if not all_sources:
-        collector.add(text, place)
-        return
-
-    requirement = Requirement(text)
-    name = canonicalize_name(requirement.name)
-    key = next((key for key in all_sources if canonicalize_name(key) == name), name)
-    own_marker = str(requirement.marker or "")
-    from_index = True
-    for source in tables.tables(all_sources, key):
-        if index := tables.text(source, "index"):
-            if place.role != "optional":
-                collector.add_index(_index_url(uv, index))
-            continue
-        is_member = bool(source.get("workspace"))
-        address = _workspace_member(name, file) if is_member else tables.location(source)
-        source_marker = tables.text(source, "marker")
-        direct = tables.requirement(name, requirement.extras, "", address, [own_marker, source_marker])
-        collector.add(direct, place, editable=bool(source.get("editable", is_member)))
-        # Where a source's marker does not hold, uv takes the package from the index.
-        from_index = from_index and bool(source_marker)
-    if from_index:
-        collector.add(text, place)
+    all_sources: Table = {
+        canonicalize_name(name): value for name, value in tables.table(uv, "sources").items()
+    }
+    with collector.checking(text, place):
+        requirement = Requirement(text) if all_sources else None
+        name = canonicalize_name(requirement.name) if requirement else ""
+        from_index = True
+        for source in tables.tables(all_sources, name):
+            assert requirement
+            if index := tables.text(source, "index"):
+                if place.role != "optional":
+                    collector.add_index(_index_url(uv, index))
+                continue
+            if source.get("workspace"):
+                source = {"editable": True, **source, "path": _workspace_member(name, file)}
+            markers = [str(requirement.marker or ""), tables.text(source, "marker")]
+            collector.add_entry(name, source | {"extras": sorted(requirement.extras)}, place, markers)
+            # Where a source's marker does not hold, uv takes the package from the index.
+            from_index = from_index and "marker" in source
+        if from_index:
+            collector.add(text, place)
 
 
 def _index_url(uv: Table, name: str) -> str:
@@ -121,10 +113,7 @@ def _read_dynamic(collector: Collector, document: Table, file: Path) -> None:
     names = [entry["file"]] if isinstance(entry.get("file"), str) else tables.texts(entry, "file")
     if not names:
         raise ValueError(f"its dependencies are dynamic; {NAME_THE_LIST}")
-    place = Place.of(file)
-    for name in names:
-        with collector.checking(name, place):
-            pip.include(collector, file.parent / name, place)
+    pip.include_each(collector, names, Place.of(file))
 
 
 def _groups(document: Table, project: str) -> dict[str, list[str]]:

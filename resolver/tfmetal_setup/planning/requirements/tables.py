@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote
 
@@ -33,6 +32,11 @@ def text(parent: Table, key: str) -> str:
     return schema.load(str, parent.get(key, ""), key)
 
 
+def entry(name: str, value: object) -> Table:
+    """A dependency of Pipenv, Poetry or pixi, which may be written as just its version."""
+    return {"version": value} if isinstance(value, str) else schema.load(dict, value, name)
+
+
 def location(entry: Table) -> str:
     """The path or address in an entry such as {git = "...", tag = "v1"}; empty if it comes from an index.
 
@@ -53,14 +57,3 @@ def location(entry: Table) -> str:
         return ""
     # As an address, because a requirement cannot hold a path with a space.
     return "file:" + quote(posixpath.join(address, subdirectory).rstrip("/"))
-
-
-def requirement(name: str, extras: Iterable[str], versions: str, address: str, markers: Iterable[str]) -> str:
-    """These parts as one requirement in the standard form. All the markers must hold."""
-    result = name
-    if listed := ",".join(extras):
-        result += f"[{listed}]"
-    result += f" @ {address}" if address else versions
-    if marker := " and ".join(f"({each})" for each in markers if each):
-        result += f" ; {marker}"
-    return result
