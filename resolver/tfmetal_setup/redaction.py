@@ -22,7 +22,7 @@ PUBLIC_SITE = re.compile(
     r"(.+\.)?((github|apple|googleapis|nvidia)\.com|(tensorflow|python|pytorch)\.org|(keras|github)\.io"
     r"|astral\.sh|huggingface\.co)"
 )
-FILE_NAME = re.compile(r".+\.(whl|gz|bz2|xz|tgz|zip|git|txt|toml|html|metadata)\b.*")
+_FILE_NAME = re.compile(r".+\.(whl|gz|bz2|xz|tgz|zip|git|txt|toml|html|metadata)\b.*")
 
 
 def redact(text: str) -> str:
@@ -67,6 +67,6 @@ def _redact_path(path: str) -> str:
     folder, _, last = path.rpartition("/")
     if index := re.search(r"/\+?simple\b.*", path):
         folder = path[: index.start()]
-    elif not FILE_NAME.fullmatch(last):
+    elif not _FILE_NAME.fullmatch(last):
         folder = path.rstrip("/.,:;")
     return path.replace(folder, f"/{HIDDEN}", 1) if folder else path

@@ -1,5 +1,6 @@
 """A package comes from where it first came from, and no secret in its address reaches a file."""
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -112,6 +113,26 @@ def test_a_token_that_looks_like_a_word_reaches_no_file(private, monkeypatch, pl
     ]
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_plain_token_in_a_files_address_is_not_exported(private, monkeypatch, by_hand):
+    address = private.url.replace("/simple", f"/${{WORD}}/{wheel('ours')[0]}")
+    monkeypatch.setenv("WORD", "sesame")
+    Path("r.txt").write_text("" if by_hand else f"acme @ {address}")
+    cli("create", "env", "-r", "r.txt", "--no-verify", env=os.environ)
+    monkeypatch.delenv("WORD")
+    if by_hand:
+        uv("pip", "install", "--python", "./env", address.replace("${WORD}", "sesame"))
+    rebuild()
+    text = export("out.txt", env="env").text
+    assert "sesame" not in text
+    assert by_hand or f"acme @ {address}\n" in text
+
+    monkeypatch.setenv(*addresses.variables_in(text), "sesame")
+    uv("venv", "--python", sys.executable, "theirs")
+    uv("pip", "install", "--python", "theirs", "-r", "out.txt")
+    assert who("theirs") == "ours"
+
+
 def test_a_fork_of_a_locked_package_is_carried(index):
     create("env", verify=False)
     name, content = wheel("fork", "2.32.0", "requests")
@@ -164,6 +185,7 @@ def test_an_export_keeps_markers_and_public_addresses_and_leaves_no_package_out(
         (f"https://{TOKEN}@h/simple", "https://h/simple"),
         ("https://h/sesame/team/simple/", "https://h/${TFMETAL_SECRET}/simple/"),
         ("https://h/t/sesame/", "https://h/${TFMETAL_SECRET}/"),
+        ("https://h/sesame/links.html", "https://h/${TFMETAL_SECRET}/links.html"),
         ("https://h/${NAME}/team/simple", None),
         (f"https://h/{TOKEN}/team/x.whl", "https://h/${TFMETAL_SECRET}/team/x.whl"),
         ("https://h/x.whl?k=sesame&sesame", "https://h/x.whl?k=${TFMETAL_SECRET}&${TFMETAL_SECRET}"),

@@ -89,14 +89,14 @@ def apply(
     # These are read while the old environment is still there.
     record = change.guards_record()
     fingerprints = change.fingerprints()
-    sources, markers = change.origins()
+    sources, markers, typed = change.origins()
     installs = {name: change.after[name].replace(UNKNOWN_VERSION, "") for name in change.installs}
     kind: Literal["replace", "edit"] = "replace" if goal.is_rebuild else "edit"
 
     with transaction.begin(backend.root, kind, installs, change.uninstalls, change.edit):
         env = _install(backend, change)
         _require_same_files(env, fingerprints)
-        origins.write(env.root, sources, markers)
+        origins.write(env.root, sources, markers, typed)
         guard.write_record(env, record)
         ran: tuple[Check, ...] = ()
         hold = None

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tfmetal_setup.environment import guard, receipt
+from tfmetal_setup.environment import guard, origins, receipt
 from tfmetal_setup.errors import NoStackError
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.resolution import Resolution
 from tfmetal_setup.install.transaction.project_files import ProjectEdit
 from tfmetal_setup.matrix import bounds
 from tfmetal_setup.matrix.cures import covers, is_cure
+from tfmetal_setup.util import addresses
 
 UNKNOWN_VERSION = "(from its source)"  # a folder or a repository tells its version only once it is built
 
@@ -130,14 +131,20 @@ class Change:
         record = guard.read_record(self.goal.current.env) if self.goal.current and self.keeps_pair else {}
         return record | {"format": 1, "cures": sorted(self.added_cures)} if self.added_cures else record
 
-    def origins(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The source and the marker of each package that has one, once the change is made."""
+    def origins(self) -> tuple[dict[str, str], dict[str, str], dict[str, str]]:
+        """The source, the marker and the address of each package that has one, once the change is made."""
         current, lines = self.goal.current, self.goal.packages.lines
         old_sources, old_markers = (current.origins, current.conditions) if current else ({}, {})
         sources = {name: old_sources[name] for name in old_sources.keys() & self.after.keys() - self.installs}
         markers = {name: old_markers[name] for name in old_markers.keys() & self.after.keys()}
         markers |= {line.name: str(line.marker) for line in lines if line.name and line.marker}
-        return sources | self.resolved.origins, markers
+        typed = origins.read(current.env.root, "addresses") if current else {}
+        if (
+            self.goal.plan or self.goal.refit
+        ):  # then `lines` may also have the installed packages that are carried along
+            lines = self.goal.plan.wanted.lines if self.goal.plan else []
+        typed |= addresses.of_files(" ".join(line.text for line in lines))
+        return sources | self.resolved.origins, markers, typed
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         """Of the packages that a rebuild installs again at their version, from an unknown origin."""

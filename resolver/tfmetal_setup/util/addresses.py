@@ -7,7 +7,8 @@ part becomes `${NAME}`, which pip and uv fill in from the environment.
     a query           has each value replaced
     an index's path   is replaced whole, unless the server takes only logins, or the user's own `${NAME}`
                       has shown which part is the secret
-    a file's path     has that index's part replaced, and whatever came from a variable
+    a file's path     has that index's part replaced, or what the user typed as a variable; if it came
+                      from neither an index nor a line that this tool read, all its folders are replaced
 """
 
 import hashlib
@@ -15,11 +16,12 @@ import os
 import re
 from collections.abc import Iterable
 
-from tfmetal_setup.redaction import FILE_NAME, HIDDEN, PUBLIC_SITE, hide_logins
+from tfmetal_setup.redaction import HIDDEN, PUBLIC_SITE, hide_logins
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _PARTS = re.compile(r"(?P<site>[\w+]+://[^/?#]*)(?P<path>[^?#]*)(?:\?(?P<query>[^#]*))?(?P<fragment>#.*)?")
-_INDEX_ENDING = re.compile(r"(/\+?simple)?/?$")
+_INDEX_ENDING = re.compile(r"(/\+?simple|/[^/]*\.html)?/?$")
+_PACKAGE_FILE = re.compile(r".+\.(whl|gz|bz2|xz|tgz|zip)")
 # The paths of servers that never take a token there: mirrors, devpi, Artifactory, Nexus, GitLab and Azure.
 _PLAIN_PATH = re.compile(
     r"(/root)?(/pypi(/web)?)?(/\+?simple/?|/packages/[0-9a-f]{2}/.*)"
@@ -53,7 +55,13 @@ def clean(text: str) -> str:
     return re.sub(r"""[\w+]+://[^\s"']+""", lambda address: without_secrets(address[0]), text)
 
 
-def without_secrets(address: str, indexes: Iterable[str] = ()) -> str:
+def of_files(typed: str) -> dict[str, str]:
+    """Each address of a file in what a user typed, as it may be written, by the file's name."""
+    found = re.findall(r"""https?://[^\s"'#]+""", clean(typed))
+    return {address.partition("?")[0].rpartition("/")[2]: address for address in found}
+
+
+def without_secrets(address: str, indexes: Iterable[str] = (), *, is_typed: bool = True) -> str:
     """An index's or a file's address as it may be written. `indexes` are those that may have listed it."""
     parts = _PARTS.fullmatch(_without_login(address))
     if not parts or not re.match(r"(\w+\+)?(https?|ssh)://", address, re.IGNORECASE):
@@ -61,7 +69,7 @@ def without_secrets(address: str, indexes: Iterable[str] = ()) -> str:
     typed = _PARTS.fullmatch(_as_typed.get(parts[0], parts[0]))  # None if a variable held its server too
     site, path, query = parts["site"], (typed or parts)["path"], (typed or parts)["query"] or ""
     folders, _, last = path.rpartition("/")
-    is_hidden = typed is None and bool(FILE_NAME.fullmatch(last))
+    is_hidden = not (typed and is_typed) and bool(_PACKAGE_FILE.fullmatch(last)) and not _is_plain(site, path)
     for index in indexes:
         real, written = (_folder(each) for each in (_without_login(index), without_secrets(index)))
         if real != written and path.startswith(f"{real}/"):
@@ -84,7 +92,7 @@ def is_same(first: str, second: str) -> bool:
     """Whether two addresses differ in nothing but their secrets. Either may be as it was written."""
 
     def stands_for(written: str, address: str) -> bool:
-        pattern = ".+".join(map(re.escape, _VARIABLE.split(written)[::2]))
+        pattern = "[^/]+".join(map(re.escape, _VARIABLE.split(written)[::2]))
         return "${TFMETAL_SECRET_" not in written and bool(re.fullmatch(pattern, address))
 
     one, other = (_without_login(each).rstrip("/") for each in (first, second))
@@ -97,27 +105,25 @@ def _without_login(address: str) -> str:
     return hide_logins(address).replace(f"{HIDDEN}@", "")
 
 
+def _is_plain(site: str, path: str) -> bool:
+    """Whether the server takes no token in a path. git takes only logins."""
+    scheme, _, host = site.partition("://")
+    is_known_site = PUBLIC_SITE.fullmatch(host) or _PLAIN_SITE.fullmatch(host)
+    return bool("+" in scheme or is_known_site or _PLAIN_PATH.fullmatch(path))
+
+
 def _path(site: str, path: str) -> str:
-    host = site.partition("://")[2]
-    is_repository = "+" in site  # git takes only logins
-    if (
-        is_repository
-        or PUBLIC_SITE.fullmatch(host)
-        or _PLAIN_SITE.fullmatch(host)
-        or _PLAIN_PATH.fullmatch(path)
-    ):
+    if _is_plain(site, path):
         return path
     *folders, last = path.split("/")
-    is_file = FILE_NAME.fullmatch(last)
+    is_file = _PACKAGE_FILE.fullmatch(last)
     if not (is_file or variables_in(path)):
         folder = _folder(site + path)
         return path.replace(folder, f"/{_variable_for(folder[1:])}", 1) if folder else path
 
     # The rest is as the user typed it, or as their index lists it. What looks like a token still goes.
-    by_name = {value: name for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name)}
-    written = [
-        _variable_for(each) if (each and each in by_name) or _looks_random(each) else each for each in folders
-    ]
+    secrets = {value for name, value in os.environ.items() if value and _SECRET_NAME.fullmatch(name)}
+    written = [_variable_for(each) if each in secrets or _looks_random(each) else each for each in folders]
     return "/".join([*written, last])
 
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
-from tfmetal_setup.commands.export.pins import EMPTY, Releases, own_packages
+from tfmetal_setup.commands.export.pins import Pinner, own_packages
+from tfmetal_setup.commands.export.releases import EMPTY, look_up
+from tfmetal_setup.environment import needs, origins
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError
 from tfmetal_setup.install.team import Team
@@ -41,16 +41,17 @@ def requirement_lines(inventory: Inventory, plan: Plan) -> list[str]:
 
 def warn_of_conflicts(inventory: Inventory) -> None:
     """An export is true to the environment, so it hands on the environment's faults."""
-    needs = [
-        (name, need) for name, each in inventory.installed.items() for need in each.needs(inventory.markers)
-    ]
-    if at := inventory.situation:
-        needs += [("this TensorFlow", cap.require) for cap in applying(inventory.matrix.caps, at)]
-    for name, need in needs:
+    at = inventory.situation
+    if at is None:
+        return
+    caps = [("this TensorFlow", cap.require) for cap in applying(inventory.matrix.caps, at)]
+    for name, need in (*needs.of(inventory.installed, at), *caps):
         if inventory.breaks(need):
-            version = inventory.versions[canonicalize_name(need.name)]
-            conflict = f"{name} needs {need.name}{need.specifier}, but {version} is installed"
-            logger.warning("The export may not install or run: %s", conflict)
+            logger.warning(
+                "The export may not install or run: for %s, %s",
+                name,
+                needs.describe(need, inventory.versions),
+            )
 
 
 def take(inventory: Inventory, plan: Plan, folder: Path) -> tuple[Team, list[str], dict[str, bytes]]:
@@ -63,15 +64,14 @@ def take(inventory: Inventory, plan: Plan, folder: Path) -> tuple[Team, list[str
         location = Path(link.read_text(encoding="utf-8", errors="replace").partition("\n")[0])
         direct.append(_path_line(link.stem, f"-e {location.as_uri()}", location, folder))
 
-    releases = Releases(inventory, plan)
-    releases.look_up()
-    for origin in sorted(set(releases.origins.values())):
-        every_name = ", ".join(sorted(name for name, its in releases.origins.items() if its == origin))
+    releases = look_up(inventory, plan)
+    for origin in sorted({release.origin for release in releases.values()} - {""}):
+        every_name = ", ".join(sorted(name for name in releases if releases[name].origin == origin))
         names = textwrap.shorten(every_name, 80, placeholder=" and more", break_on_hyphens=False)
         logger.warning("Teammates get %s from %s, so they must reach it", names, origin.partition(" ")[2])
-    team = Team.for_plan(plan, plan.python)
+    team, pinner = Team.for_plan(plan, plan.python), Pinner(inventory, plan, releases)
     with ThreadPoolExecutor() as pool:  # each may wait for the index
-        lookups = [pool.submit(releases.pins_for, target) for target in team.targets]
+        lookups = [pool.submit(pinner.pins_for, target) for target in team.targets]
 
     targets = []
     stand_ins: dict[str, bytes] = {}
@@ -108,7 +108,14 @@ def take(inventory: Inventory, plan: Plan, folder: Path) -> tuple[Team, list[str
 def _direct_line(inventory: Inventory, name: str, folder: Path) -> str:
     distribution = inventory.installed[name]
     line, path = distribution.requirement_line(), distribution.origin_path()
-    return addresses.clean(line) if path is None else _path_line(name, line, path, folder)
+    if path:
+        return _path_line(name, line, path, folder)
+    start, _, address = line.rpartition(" ")
+    address, mark, fragment = address.partition("#")
+    for typed in origins.read(inventory.env.root, "addresses").values():
+        if addresses.is_same(typed, address):
+            return f"{start} {typed}{mark}{fragment}"
+    return f"{start} {addresses.without_secrets(address, is_typed=False)}{mark}{fragment}"
 
 
 def _path_line(name: str, line: str, path: Path, folder: Path) -> str:
