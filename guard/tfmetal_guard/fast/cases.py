@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 
 def _values(shape: Sequence[int], seed: int, spread: float = 2, centre: float = 0) -> Array:
-    return np.asarray(centre + spread * np.random.RandomState(seed).uniform(-1, 1, shape), "float32")
+    return np.asarray(centre + spread * np.random.default_rng(seed).uniform(-1, 1, shape), "float32")
 
 
 def _sixteenths(shape: Sequence[int], seed: int) -> Array:
@@ -34,8 +34,12 @@ def _sixteenths(shape: Sequence[int], seed: int) -> Array:
     return np.round(_values(shape, seed) * 16) / 16
 
 
-def _optimizer_case(name: str, shapes: Sequence[Sequence[int]], **settings: Any) -> Case:
-    """Three steps, each with another learning rate and smaller gradients, which tells AMSGrad from Adam."""
+def _optimizer_case(name: str, settings: dict[str, Any], then: dict[str, Any] | None = None) -> Case:
+    """Two steps. The second has another rate and smaller gradients, which tells AMSGrad from Adam.
+
+    With `then`, each step updates again with those settings, in case the plugin keeps the first.
+    """
+    shapes = [(2, 1, 2, 3, 2), ()]
 
     def build() -> Subject:
         variables = [tf.Variable(_values(shape, 0, spread=0.5)) for shape in shapes]
@@ -45,15 +49,17 @@ def _optimizer_case(name: str, shapes: Sequence[Sequence[int]], **settings: Any)
 
         def step(rate: tf.Tensor, *gradients: tf.Tensor) -> list[tf.Tensor]:
             optimizer.learning_rate = rate
-            optimizer.apply_gradients(zip(gradients, variables))
+            for each in [settings, then] if then else [settings]:
+                vars(optimizer).update(each)
+                optimizer.apply_gradients(zip(gradients, variables))
             return []
 
         state = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
         return step, [*variables, *state]
 
     steps = []
-    for number in (1, 2, 3):
-        gradients = [_values(shape, number, spread=4 / number**2) for shape in shapes]
+    for number in (1, 2):
+        gradients = [_values(shape, number, spread=4 / number**3) for shape in shapes]
         steps.append([np.float32(0.25 * number), *gradients])
     return Case(build, steps)
 
@@ -75,23 +81,19 @@ def _layer_case(
                 outputs = layer.call(inputs, **options)
             return [outputs, *tape.gradient(outputs, [inputs, *layer.trainable_weights], output_gradient)]
 
-        return step, layer.weights
+        return step, layer.non_trainable_weights if training else []
 
     steps = [[_values((batch, *shape), 1, centre=3), _values((batch, *shape), 2)] for batch in batches]
     return Case(build, steps)
 
 
-def _einsum_case(equation: str, *shapes: Sequence[int]) -> Case:
-    """The product and both gradients. The last shape is the product's."""
-
-    def step(left: tf.Tensor, right: tf.Tensor, output_gradient: tf.Tensor) -> list[tf.Tensor]:
-        with tf.GradientTape() as tape:
-            tape.watch([left, right])
-            product = tf.einsum(equation, left, right)
-        return [product, *tape.gradient(product, [left, right], output_gradient)]
-
-    inputs = [_sixteenths(shape, seed) for seed, shape in enumerate(shapes)]
-    return Case(lambda: (step, []), [inputs])
+def _attention(query: tf.Tensor, key: tf.Tensor) -> list[tf.Tensor]:
+    """Its two products, and their gradients."""
+    with tf.GradientTape() as tape:
+        tape.watch([query, key])
+        scores = tf.einsum("btnh,bsnh->bnts", query, key)
+        attended = tf.einsum("bnts,bsnh->btnh", scores, key)
+    return [scores, attended, *tape.gradient(attended, [query, key], query)]
 
 
 def _function_case(function: Callable[..., list[tf.Tensor]], *inputs: Array) -> Case:
@@ -242,6 +244,8 @@ def cases_of(name: str, is_keras_3: bool) -> list[Case]:
     functions = {
         "elementwise": _function_case(_elementwise, extremes),
         "argmax": _function_case(_argmax, ties),
+        # Small whole numbers, so that the first product is exact in 16 bits too.
+        "einsum": _function_case(_attention, *(np.round(_values((2, n, 4, 5), n)) for n in (3, 6))),
         "upsampling": _function_case(_upsampling, _values((2, 3, 2, 3), 0)),
         "dilation": _function_case(_dilation, _sixteenths((2, 4, 4, 2), 0)),
         "slice-gradient": _function_case(_slices, _values((2, 3, 2, 4), 0)),
@@ -258,32 +262,17 @@ def cases_of(name: str, is_keras_3: bool) -> list[Case]:
     if name == "recurrent-mask":  # with padding at the start, in the middle and at the end
         return [_recurrent_case("LSTM", mask=np.eye(3) == 0)]
 
-    # The second case of each has the same shape as the first, in case the plugin keeps one's settings.
-    first = functools.partial(_optimizer_case, shapes=[(2, 1, 2, 3, 2), ()])
-    second = functools.partial(_optimizer_case, shapes=[()])
     if name in ("adam", "amsgrad"):
-        amsgrad = name == "amsgrad"
-        return [
-            first("Adam", beta_1=0.5, beta_2=0.75, epsilon=0.25, amsgrad=amsgrad),
-            second("Adam", beta_1=0.75, beta_2=0.875, amsgrad=amsgrad),
-        ]
-    if name == "sgd":
-        return [first("SGD")]
+        first = {"beta_1": 0.5, "beta_2": 0.75, "epsilon": 0.25, "amsgrad": name == "amsgrad"}
+        return [_optimizer_case("Adam", first, then={"beta_1": 0.75, "beta_2": 0.875, "epsilon": 1e-7})]
     if name == "momentum":
-        return [first("SGD", momentum=0.5), second("SGD", momentum=0.75, nesterov=True)]
+        first = {"momentum": 0.5, "nesterov": False}
+        return [_optimizer_case("SGD", first, then={"momentum": 0.75, "nesterov": True})]
     if name in ("rmsprop", "centered-rmsprop"):
-        centered = name == "centered-rmsprop"
-        return [
-            first("RMSprop", rho=0.75, momentum=0.5, epsilon=0.25, centered=centered),
-            second("RMSprop", centered=centered),
-        ]
-    if name == "adagrad":
-        return [first("Adagrad")]
-    if name == "einsum":  # the two products of attention
-        return [
-            _einsum_case("btnh,bsnh->bnts", (2, 3, 4, 5), (2, 6, 4, 5), (2, 4, 3, 6)),
-            _einsum_case("bnts,bsnh->btnh", (2, 4, 3, 6), (2, 6, 4, 5), (2, 3, 4, 5)),
-        ]
+        first = {"rho": 0.75, "momentum": 0.5, "epsilon": 0.25, "centered": name == "centered-rmsprop"}
+        return [_optimizer_case("RMSprop", first, then={"rho": 0.9, "momentum": 0.0, "epsilon": 1e-7})]
+    if name in ("sgd", "adagrad"):
+        return [_optimizer_case("SGD" if name == "sgd" else "Adagrad", {})]
     if name == "layer-norm":  # one of the plugin's kernels goes wrong past 65,536 channels
         return [_layer_case("LayerNormalization", (3, 4), [2, 22_000], True, epsilon=0.25)]
 

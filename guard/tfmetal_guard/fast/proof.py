@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ..placement import gpu_is_visible
+from ..placement import gpu_is_visible, gpu_kernels
 from . import swapped
 from .cases import Array, Case, cases_of
 from .context import KERAS_3_STEP
@@ -35,7 +35,9 @@ def prove(name: str) -> None:
             step, variables = case.build()
             actual = _results(case, _trace(step, case, KERNELS[name]), variables)
         with suspended(), tf.device("/CPU:0"):
-            expected = _results(case, *case.build())
+            if variables:  # the step has changed them
+                step, variables = case.build()
+            expected = _results(case, step, variables)
         for ours, theirs in zip(actual, expected):
             _compare(ours, theirs)
 
@@ -83,5 +85,7 @@ def _cases(name: str) -> list[Case]:
         raise NotNeeded("this Keras release is not one that the fused kernels were tested against")
     if name in ("sgd", "seeds") and not is_keras_3:
         raise NotNeeded("Keras 2 has no use for it")
+    if name == "bias" and not gpu_kernels("_FusedMatMul"):
+        raise NotNeeded("plugins before 0.8 have no such kernel")
 
     return cases_of(name, is_keras_3)
