@@ -107,8 +107,8 @@ def count(mode: str, task: models.Task) -> dict[str, Any]:
     return {
         "kernels": len(kernels),
         "copies": callback.counted.copies,
-        "bytes": callback.counted.bytes,
-        "batch_bytes": sum(array[: models.BATCH].nbytes for array in batch),
+        # The batch has to cross once, whatever runs.
+        "extra_bytes": callback.counted.bytes - sum(array[: models.BATCH].nbytes for array in batch),
         "ops": dict(collections.Counter(node.op for node in kernels).most_common()),
     }
 

@@ -121,4 +121,4 @@ def test_ordinary_models_need_far_fewer_kernels_and_copies(env):
         counted = json.loads(line)
         assert counted["kernels"] <= kernel_count / 4
         assert 0 < counted["copies"] <= copies / 10
-        assert 0 < counted["bytes"] - counted["batch_bytes"] < 100
+        assert 0 < counted["extra_bytes"] < 100
