@@ -71,6 +71,7 @@ SEAMS = {
     "LayerNormalization.call": ">=2.11,<2.23",
     "nn_impl.sigmoid_cross_entropy_with_logits": ">=2.11,<2.23",
     "TFOptimizer._backend_update_step": _KERAS_3,
+    "TFOptimizer.add_variable_from_reference": _KERAS_3,
     "TFOptimizer._apply_weight_decay": _KERAS_3,
     "TFOptimizer._clip_gradients": _KERAS_3,
     "Optimizer._clip_gradients": ">=2.11,<2.16",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +15,8 @@ from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from .. import seams
 from ..cures.recurrent import would_fuse
 from . import clipping, normalization, optimizers, recurrent
-from .context import Methods, is_plain_input, is_plain_variable, may_fuse_layer
+from .context import Methods, in_keras_step, is_plain_input, is_plain_variable, may_fuse, may_fuse_layer
+from .kernels import is_on
 
 _UPDATE_METHODS = (
     *("update_step", "assign", "assign_add", "assign_sub"),
@@ -46,6 +48,16 @@ def _swap_optimizers(keras: Any) -> None:
         return None if in_stateless_scope() else optimizers.find_rule(optimizer, known)
 
     seams.wraps(TFOptimizer, "_clip_gradients")(clipping.clip_gradients)
+
+    # Made inside the step, each variable has a branch traced to initialise it. Keras 2 makes them outside.
+    @seams.wraps(TFOptimizer, "add_variable_from_reference")
+    def add_state_outside_step(
+        original: Any, self: Any, reference_variable: Any, name: Any = None, initializer: Any = "zeros"
+    ) -> Any:
+        is_zeros = isinstance(initializer, str) and initializer == "zeros"
+        is_liftable = is_zeros and in_keras_step() and may_fuse() and is_on("simplify")
+        with tf.init_scope() if is_liftable else contextlib.nullcontext():
+            return original(self, reference_variable, name=name, initializer=initializer)
 
     @seams.wraps(TFOptimizer, "_backend_update_step")
     def update(original: Any, self: Any, grads: Any, trainable_variables: Any, learning_rate: Any) -> None:
@@ -110,8 +122,8 @@ def _swap_layer_normalization(layer_class: type) -> None:
     @seams.wraps(layer_class, "call")
     def call(original: Any, self: Any, inputs: Any) -> Any:
         is_ordinary = isinstance(self.axis, list) and not self.rms_scaling
-        may_fuse = is_ordinary and _may_fuse(inputs, _training_of_caller())
-        if may_fuse and inputs.dtype in (tf.float32, self.compute_dtype):
+        fits = is_ordinary and _may_fuse(inputs, _training_of_caller())
+        if fits and inputs.dtype in (tf.float32, self.compute_dtype):
             outputs = normalization.layer_normalize(self, inputs, [_unwrap(self.gamma), _unwrap(self.beta)])
             if outputs is not None:
                 return tf.cast(outputs, self.compute_dtype)

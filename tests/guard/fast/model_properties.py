@@ -6,10 +6,22 @@ import random
 
 import numpy as np
 import tensorflow as tf
-from harness import KERAS_3, OPTIMIZERS, arrays, assert_same, described, in_mode, keras, layers, values
+from harness import (
+    KERAS_3,
+    OPTIMIZERS,
+    arrays,
+    assert_same,
+    described,
+    in_mode,
+    keras,
+    layers,
+    values,
+    watching,
+)
 from standin_metal import traffic
 from step_properties import EXTREMES, assert_alike, run_both, with_derivatives
 
+from tfmetal_guard import fast
 from tfmetal_guard.fast.editing import live_operations
 
 
@@ -228,7 +240,24 @@ def a_step_copies_only_its_batch_its_metrics_and_its_count():
     assert counts[1].copies <= (8 if KERAS_3 else 6)
 
 
+def the_optimizers_state_is_made_outside_the_step_with_its_own_names():
+    def state_after_a_step():
+        model = keras.Sequential([keras.Input((2,)), layers.Dense(1, name="dense")], name="model")
+        model.compile(OPTIMIZERS.Adam(name="adam"), "mse")
+        with watching() as ops:
+            model.train_on_batch(values((2, 2), 0), values((2, 1), 1))
+        return [(each.path, each.value.device) for each in model.optimizer.variables], ops
+
+    if KERAS_3:
+        ours, our_ops = state_after_a_step()
+        with fast.suspended():
+            theirs, their_ops = state_after_a_step()
+        assert ours == theirs
+        assert "VarIsInitializedOp" in their_ops - our_ops
+
+
 PROPERTIES = (
+    the_optimizers_state_is_made_outside_the_step_with_its_own_names,
     a_text_model_agrees_for_sequences_of_any_length,
     a_weighted_binary_model_with_dilations_agrees,
     a_batch_of_one_is_still_broadcast,
