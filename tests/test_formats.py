@@ -8,7 +8,7 @@ import pytest
 
 from support import GOLDEN, cli_json, uv
 from tfmetal_setup import matrix
-from tfmetal_setup.environment import receipt
+from tfmetal_setup.environment import origins, ownership, receipt
 
 MAC = ["--macos", "15.6", "--chip", "M1"]
 BUILT_IN = ["--matrix", matrix.BUILT_IN, "--python", "3.11"]
@@ -55,12 +55,22 @@ def test_every_released_json_key_is_still_printed():
     assert lost == {command: set() for command in released}
 
 
-def test_a_released_receipt_opens_and_is_written_back_whole(cwd):
-    shutil.copy(GOLDEN / "0.1.0" / receipt.NAME, cwd)
+@pytest.mark.parametrize("folder", ["0.1.0", "0.2.0/env", "0.3.0/env"])
+def test_a_released_receipt_opens_and_is_written_back_whole(cwd, folder):
+    shutil.copy(GOLDEN / folder / receipt.NAME, cwd)
     stored = json.loads(Path(receipt.NAME).read_text())
     receipt.write(cwd, receipt.read(cwd))
     rewritten = json.loads(Path(receipt.NAME).read_text())
     assert {key: rewritten[key] for key in stored} == stored
+
+
+def test_released_records_of_origins_and_of_written_files_open():
+    env = GOLDEN / "0.3.0/env"
+    assert origins.read(env) == {"acme": "--extra-index-url http://127.0.0.1:39113/simple"}
+    assert origins.read(env, "markers") == {"toy": 'python_version >= "3"'}
+    assert "bin/activate" in ownership.written(env)
+    env = GOLDEN / "0.2.0/env"
+    assert ownership.is_replaceable(env, ownership.CONSTRAINTS, ownership.written(env))
 
 
 def test_a_released_matrix_opens_and_plans():
