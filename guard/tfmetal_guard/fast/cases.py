@@ -6,7 +6,7 @@ The settings are far from the defaults, so that a kernel which ignores one, or r
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, List, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +18,8 @@ from .substitutes import UPSAMPLING_FACTORS
 Array = Any
 # A step to call with each list of inputs, and the variables that it changes.
 Subject = Tuple[Callable[..., List[tf.Tensor]], Sequence[Any]]
+# A layer's settings, the shape of its input, and the sizes of its two batches.
+Example = Tuple[Dict[str, Any], Sequence[int], Sequence[int]]
 
 
 class Case(NamedTuple):
@@ -64,26 +66,32 @@ def _optimizer_case(name: str, settings: dict[str, Any], then: dict[str, Any] | 
     return Case(build, steps)
 
 
-def _layer_case(
-    name: str, shape: Sequence[int], batches: Sequence[int], training: bool, **settings: Any
-) -> Case:
-    """The output, every gradient and the moving statistics, for batches of these sizes."""
+def _layers_case(name: str, training: bool, *examples: Example) -> Case:
+    """The outputs, every gradient and the moving statistics."""
+    options = {"training": training} if name == "BatchNormalization" else {}
 
     def build() -> Subject:
-        layer = getattr(tf.keras.layers, name)(**settings)
-        layer.build((None, *shape))
-        layer.set_weights([_values(weight.shape, seed, 1, 1.5) for seed, weight in enumerate(layer.weights)])
-        options = {"training": training} if name == "BatchNormalization" else {}
+        layers = []
+        for settings, shape, _ in examples:
+            layer = getattr(tf.keras.layers, name)(**settings)
+            layer.build((None, *shape))
+            layer.set_weights([_values(each.shape, seed, 1, 1.5) for seed, each in enumerate(layer.weights)])
+            layers.append(layer)
 
-        def step(inputs: tf.Tensor, output_gradient: tf.Tensor) -> list[tf.Tensor]:
+        def step(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            inputs, output_gradients = list(tensors[::2]), list(tensors[1::2])
             with tf.GradientTape() as tape:
                 tape.watch(inputs)
-                outputs = layer.call(inputs, **options)
-            return [outputs, *tape.gradient(outputs, [inputs, *layer.trainable_weights], output_gradient)]
+                outputs = [layer.call(each, **options) for layer, each in zip(layers, inputs)]
+            weights = [weight for layer in layers for weight in layer.trainable_weights]
+            return [*outputs, *tape.gradient(outputs, [*inputs, *weights], output_gradients)]
 
-        return step, layer.non_trainable_weights if training else []
+        return step, [each for layer in layers for each in layer.non_trainable_weights if training]
 
-    steps = [[_values((batch, *shape), 1, centre=3), _values((batch, *shape), 2)] for batch in batches]
+    steps: list[list[Array]] = [[], []]
+    for _, shape, batches in examples:
+        for inputs, batch in zip(steps, batches):
+            inputs += [_values((batch, *shape), 1, centre=3), _values((batch, *shape), 2)]
     return Case(build, steps)
 
 
@@ -238,7 +246,7 @@ def _host_arithmetic(x: tf.Tensor) -> list[tf.Tensor]:
     return [tf.reduce_sum(tf.tensordot(x, x, [[2], [2]]), 0) + tf.sin(tf.cast(tf.size(x), tf.float32) / 2)]
 
 
-def cases_of(name: str, is_keras_3: bool) -> list[Case]:
+def case_of(name: str, is_keras_3: bool) -> Case:
     extremes = [-np.inf, -20, -9, -4, -0.5, -0.0, 0, 0.5, 3, 20, np.inf, np.nan]
     ties = [[-0.0, 0, -1], [0, -0.0, 0], [-1, 2, 2], [-np.inf] * 3, [1, np.inf, 2], [1, np.nan, 2]]
     functions = {
@@ -253,34 +261,33 @@ def cases_of(name: str, is_keras_3: bool) -> list[Case]:
         "host-arithmetic": _function_case(_host_arithmetic, _sixteenths((2, 3, 4), 0)),
     }
     if name in functions:
-        return [functions[name]]
+        return functions[name]
     others = {"clipping": _clipping_case, "bias": _bias_case, "simplify": _simplify_case}
     if name in others:
-        return [others[name]()]
+        return others[name]()
     if name == "gru":
-        return [_recurrent_case("GRU", mask=None)]
+        return _recurrent_case("GRU", mask=None)
     if name == "recurrent-mask":  # with padding at the start, in the middle and at the end
-        return [_recurrent_case("LSTM", mask=np.eye(3) == 0)]
+        return _recurrent_case("LSTM", mask=np.eye(3) == 0)
 
     if name in ("adam", "amsgrad"):
         first = {"beta_1": 0.5, "beta_2": 0.75, "epsilon": 0.25, "amsgrad": name == "amsgrad"}
-        return [_optimizer_case("Adam", first, then={"beta_1": 0.75, "beta_2": 0.875, "epsilon": 1e-7})]
+        return _optimizer_case("Adam", first, then={"beta_1": 0.75, "beta_2": 0.875, "epsilon": 1e-7})
     if name == "momentum":
         first = {"momentum": 0.5, "nesterov": False}
-        return [_optimizer_case("SGD", first, then={"momentum": 0.75, "nesterov": True})]
+        return _optimizer_case("SGD", first, then={"momentum": 0.75, "nesterov": True})
     if name in ("rmsprop", "centered-rmsprop"):
         first = {"rho": 0.75, "momentum": 0.5, "epsilon": 0.25, "centered": name == "centered-rmsprop"}
-        return [_optimizer_case("RMSprop", first, then={"rho": 0.9, "momentum": 0.0, "epsilon": 1e-7})]
+        return _optimizer_case("RMSprop", first, then={"rho": 0.9, "momentum": 0.0, "epsilon": 1e-7})
     if name in ("sgd", "adagrad"):
-        return [_optimizer_case("SGD" if name == "sgd" else "Adagrad", {})]
+        return _optimizer_case("SGD" if name == "sgd" else "Adagrad", {})
     if name == "layer-norm":  # one of the plugin's kernels goes wrong past 65,536 channels
-        return [_layer_case("LayerNormalization", (3, 4), [2, 22_000], True, epsilon=0.25)]
+        return _layers_case("LayerNormalization", True, ({"epsilon": 0.25}, (3, 4), [2, 22_000]))
 
-    training = name != "frozen-batch-norm"
-    batch_norm = functools.partial(_layer_case, "BatchNormalization", training=training, momentum=0.5)
-    cases = [
-        batch_norm((2, 3, 4) if is_keras_3 else (2, 4), [3, 2], epsilon=0.25),
-        batch_norm((3, 2), [2], axis=1, epsilon=1e-6),
-        batch_norm((4,), [3, 1], epsilon=0.5),  # a batch of one has no variance
+    examples: list[Example] = [
+        ({"momentum": 0.5, "epsilon": 0.25}, (2, 3, 4) if is_keras_3 else (2, 4), [3, 2]),
+        ({"momentum": 0.5, "epsilon": 1e-6, "axis": 1}, (3, 2), [2, 2]),
     ]
-    return cases if name == "batch-norm" else cases[:2]
+    if name == "batch-norm":  # a batch of one has no variance
+        examples.append(({"momentum": 0.5, "epsilon": 0.5}, (4,), [3, 1]))
+    return _layers_case("BatchNormalization", name != "frozen-batch-norm", *examples)

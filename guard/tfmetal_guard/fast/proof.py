@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ..placement import gpu_is_visible, gpu_kernels
 from . import swapped
-from .cases import Array, Case, cases_of
+from .cases import Array, Case, case_of
 from .context import KERAS_3_STEP
 from .editing import live_operations
 from .host import gpu_kernel
@@ -29,17 +29,17 @@ class NotNeeded(Exception):
 
 def prove(name: str) -> None:
     """Return if the kernel may be used. Otherwise raise, crash or hang."""
+    case = _case(name)
     needed = {name, "batch-norm"} if name == "moving-average" else {name}
-    for case in _cases(name):
-        with using(needed):
+    with using(needed):
+        step, variables = case.build()
+        actual = _results(case, _trace(step, case, KERNELS[name]), variables)
+    with suspended(), tf.device("/CPU:0"):
+        if variables:  # the step has changed them
             step, variables = case.build()
-            actual = _results(case, _trace(step, case, KERNELS[name]), variables)
-        with suspended(), tf.device("/CPU:0"):
-            if variables:  # the step has changed them
-                step, variables = case.build()
-            expected = _results(case, step, variables)
-        for ours, theirs in zip(actual, expected):
-            _compare(ours, theirs)
+        expected = _results(case, step, variables)
+    for ours, theirs in zip(actual, expected):
+        _compare(ours, theirs)
 
 
 def _results(case: Case, step: Callable[..., Any], variables: Sequence[Any]) -> list[Array]:
@@ -77,7 +77,7 @@ def _compare(actual: Array, expected: Array) -> None:
         raise Disproved(f"gives {actual.flat[first]:.5g} where Keras gives {expected.flat[first]:.5g}")
 
 
-def _cases(name: str) -> list[Case]:
+def _case(name: str) -> Case:
     is_keras_3 = hasattr(tf.keras, "ops")  # this imports Keras, and so applies the swaps
     if not gpu_is_visible():
         raise NotNeeded("there is no GPU")
@@ -88,4 +88,4 @@ def _cases(name: str) -> list[Case]:
     if name == "bias" and not gpu_kernels("_FusedMatMul"):
         raise NotNeeded("plugins before 0.8 have no such kernel")
 
-    return cases_of(name, is_keras_3)
+    return case_of(name, is_keras_3)
