@@ -21,6 +21,8 @@ from tfmetal_setup.util import schema
 
 BUILT_IN = Path(__file__).parent.parent / "compat_matrix.toml"
 
+parse_requirement = functools.cache(Requirement)  # every candidate of a plan meets the same few
+
 
 def minor(version: Version) -> str:
     """The minor release: "2.18" for 2.18.1."""
@@ -229,7 +231,7 @@ class Addon(Rule):
     def requirements(self, tensorflow: Version) -> list[Requirement]:
         """The add-on itself, then what it needs."""
         texts = (self.name + self.version, *self.needs)
-        return [Requirement(text.replace("{minor}", minor(tensorflow))) for text in texts]
+        return [parse_requirement(text.replace("{minor}", minor(tensorflow))) for text in texts]
 
 
 @dataclass(frozen=True)
@@ -294,6 +296,10 @@ class Matrix:
 
     def plugins(self) -> set[str]:
         """The names of the plugins that any stack has."""
+        return set(self._plugins)
+
+    @functools.cached_property
+    def _plugins(self) -> set[str]:
         return {build.plugin_name for stack in self.stacks for build in stack.builds.values() if build.plugin}
 
     def cures(self, at: Situation) -> set[str]:

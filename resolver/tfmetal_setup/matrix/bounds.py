@@ -1,15 +1,11 @@
 """The bounds that the matrix puts on the packages beside a stack. The bound `name<0` keeps a package out."""
 
-import functools
 from collections.abc import Collection, Iterable, Mapping
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from tfmetal_setup.matrix import Matrix, Situation, applying
-
-_requirement = functools.cache(Requirement)
+from tfmetal_setup.matrix import Matrix, Situation, applying, parse_requirement
 
 
 def core(matrix: Matrix) -> set[str]:
@@ -44,7 +40,7 @@ def constraints(matrix: Matrix, at: Situation, versions: Mapping[str, str]) -> l
 def limits(matrix: Matrix, at: Situation, versions: Mapping[str, str]) -> dict[str, SpecifierSet]:
     """The releases of each package that `constraints` admits."""
     found: dict[str, SpecifierSet] = {}
-    for need in map(_requirement, constraints(matrix, at, versions)):
+    for need in map(parse_requirement, constraints(matrix, at, versions)):
         name = canonicalize_name(need.name)
         found[name] = found.get(name, SpecifierSet()) & need.specifier
     return found

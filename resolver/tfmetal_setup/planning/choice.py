@@ -15,6 +15,7 @@ from packaging.version import Version
 from tfmetal_setup.errors import NoStackError
 from tfmetal_setup.machine import Device, Machine
 from tfmetal_setup.matrix import Matrix, Stack, applying, lock, minor
+from tfmetal_setup.matrix.support import gpu_stacks, obstacle, unavailable
 from tfmetal_setup.planning import fit
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.request import Request, python_objection, releases
@@ -58,46 +59,16 @@ def exactly(
     return replace(plan, request=request).on(python)
 
 
-def unavailable(machine: Machine, stack: Stack) -> str:
-    """Why this stack cannot be installed on this machine at all; empty if it can."""
-    build = stack.builds.get(machine.platform)
-    if build is None:
-        return f"it is not published for {machine.platform}"
-    if build.macos and machine.macos and machine.macos < build.macos:
-        return f"it needs macOS {build.macos}"
-    return ""
-
-
-def obstacle(machine: Machine, matrix: Matrix, stack: Stack, python: Version) -> str:
-    """Why this stack cannot use this machine's GPU; empty if it can."""
-    if machine.virtual:
-        return "a virtual machine has no GPU that Apple's plugin can use"
-    if machine.kind == "intel":
-        return "Apple's plugin needs Apple silicon or an AMD GPU"
-    if not stack.builds[machine.platform].plugin_version:
-        if machine.macos is None:
-            return "Apple's plugin runs only on macOS"
-        if stack.note and not stack.plugin_versions:
-            return f"no release of Apple's plugin works with {stack.id}: {stack.note}"
-        return f"no release of Apple's plugin works with {stack.id} on this kind of Mac"
-    rules = applying(matrix.no_gpu, stack.situation(machine, python, "gpu"))
-    return rules[0].why if rules else ""
-
-
-def gpu_stacks(machine: Machine, matrix: Matrix) -> list[Stack]:
-    """The stacks that can use this machine's GPU, newest first."""
-    stacks = [stack for stack in matrix.newest_first() if not unavailable(machine, stack)]
-    return [each for each in stacks if not all(obstacle(machine, matrix, each, on) for on in each.pythons)]
-
-
-def _candidates(machine: Machine, request: Request, matrix: Matrix) -> list[_Candidate]:
-    """All that this machine can install, in the matrix's order of preference."""
+def _candidates(
+    machine: Machine, request: Request, matrix: Matrix, *, asked: bool = True
+) -> list[_Candidate]:
+    """Those of the TensorFlow that was `asked` for, or the others, in the matrix's order of preference."""
     wanted = fit.relevant(request.project + request.packages, matrix)
     needs_the_lock = any(line.versions and line.name not in matrix.distributions for line in wanted.binding)
     admitted = releases(request.tensorflow)
     found = []
     for stack in matrix.stacks:
-        if unavailable(machine, stack):
+        if unavailable(machine, stack) or (stack.tensorflow in admitted) != asked:
             continue
         pins = lock.read(matrix, stack, only=fit.may_be_held(matrix)) if needs_the_lock else []
         for python in matrix.preferred(stack.pythons):
@@ -105,7 +76,7 @@ def _candidates(machine: Machine, request: Request, matrix: Matrix) -> list[_Can
             at = stack.situation(machine, python, "cpu" if no_gpu or request.device == "cpu" else "gpu")
             locked = {name: pin.version for name, pin in lock.applying(pins, machine, python).items()}
             objections = {}
-            if stack.tensorflow not in admitted:
+            if not asked:
                 objections["tensorflow"] = request.asked("tensorflow")
             if request.keras not in (None, stack.keras):
                 objections["keras"] = f"it has Keras {stack.keras}, and {request.asked('keras')}"
@@ -122,7 +93,7 @@ def _candidates(machine: Machine, request: Request, matrix: Matrix) -> list[_Can
 
     # A TensorFlow that the user named on the command line beats a file's bounds, as it does its pins.
     is_named = request.tensorflow and "tensorflow" not in request.because
-    if is_named and all(each.objections for each in found):
+    if asked and is_named and all(each.objections for each in found):
         for each in found:
             each.objections.pop("bound", None)
     return found
@@ -147,7 +118,7 @@ def _plan(machine: Machine, request: Request, matrix: Matrix, every: list[_Candi
     stack = best.stack
 
     if not on_gpu:
-        reason = _why_the_cpu(request, best, every, conflict)
+        reason = _why_the_cpu(machine, request, matrix, best, every, conflict)
     elif len(on_best_python) == 1 and request.tensorflow:
         reason = f"It can use this GPU, and {request.asked('tensorflow')}."
     elif len(on_best_python) == 1:
@@ -161,7 +132,7 @@ def _plan(machine: Machine, request: Request, matrix: Matrix, every: list[_Candi
     for loser in matrix.newest_first()[: matrix.newest_first().index(stack)]:
         its_best = next((each for each in fitting if each.stack is loser), None)
         if its_best is None:
-            rejected[loser.id] = _why_not(machine, loser, every)
+            rejected[loser.id] = _why_not(machine, request, loser, every)
         elif on_gpu and loser.id not in on_best_python:
             rejected[loser.id] = its_best.no_gpu
         elif its_best.distance > best.distance:
@@ -174,11 +145,11 @@ def _plan(machine: Machine, request: Request, matrix: Matrix, every: list[_Candi
     return replace(plan, notes=_notes(plan))
 
 
-def _why_not(machine: Machine, stack: Stack, every: list[_Candidate]) -> str:
-    """The first objection to a stack on each of the Pythons that have the fewest."""
+def _why_not(machine: Machine, request: Request, stack: Stack, every: list[_Candidate]) -> str:
+    """The first objection to a stack on each Python that the user could have."""
     own = [each for each in every if each.stack is stack]
     if not own:
-        return unavailable(machine, stack)
+        return unavailable(machine, stack) or request.asked("tensorflow")
     pythons_by_objection = defaultdict(list)
     for each in [each for each in own if "python" not in each.objections] or own:
         pythons_by_objection[next(iter(each.objections.values()))].append(str(each.python))
@@ -187,16 +158,25 @@ def _why_not(machine: Machine, stack: Stack, every: list[_Candidate]) -> str:
     return "; ".join(f"with Python {', '.join(each)}, {why}" for why, each in pythons_by_objection.items())
 
 
-def _why_the_cpu(request: Request, chosen: _Candidate, every: list[_Candidate], conflict: str) -> str:
+def _why_the_cpu(
+    machine: Machine,
+    request: Request,
+    matrix: Matrix,
+    chosen: _Candidate,
+    every: list[_Candidate],
+    conflict: str,
+) -> str:
     """Raises if the request was for the GPU."""
     if request.device == "cpu":
         line = request.because.get("device")
         return f"It runs on the CPU, because {line}." if line else "It runs on the CPU, as asked."
-    with_gpu = [each for each in every if not each.no_gpu]
-    as_asked = [each for each in with_gpu if each.objections and "tensorflow" not in each.objections]
+    others = _candidates(machine, request, matrix, asked=False) if gpu_stacks(machine, matrix) else []
+    with_gpu = [each for each in (*every, *others) if not each.no_gpu]
+    as_asked = [each for each in every if each.objections and not each.no_gpu]
     if not with_gpu:
         # The chosen stack may have no plugin anywhere, which would hide what is wrong with this machine.
-        cause = next((each.no_gpu for each in every if each.stack.plugin_versions), chosen.no_gpu)
+        stacks = [each for each in matrix.stacks if each.plugin_versions and not unavailable(machine, each)]
+        cause = obstacle(machine, matrix, [*stacks, chosen.stack][0], chosen.python)
     elif as_asked and request.tensorflow != "latest":
         example = _nearest(request, as_asked, None)
         objection = next(iter(example.objections.values()))
@@ -222,16 +202,21 @@ def _no_stack(
 ) -> NoStackError:
     asked = [stack for stack in matrix.newest_first() if stack.tensorflow in releases(request.tensorflow)]
     if asked:
-        reasons = [f"  {stack.id}: {_why_not(machine, stack, every)}" for stack in asked]
+        reasons = [f"  {stack.id}: {_why_not(machine, request, stack, every)}" for stack in asked]
         message = "\n".join([f"No stack fits this request on {machine}:", *reasons, conflict]).strip()
     else:
         message = f"The matrix has no such TensorFlow, and {request.asked('tensorflow')}."
+    every = every + _candidates(machine, request, matrix, asked=False)
     if not every:
         return NoStackError("no-stack", message, "Update macOS, or see every stack: tfmetal-setup matrix")
     named = re.search(r"\d{1,9}\.\d{1,9}", request.tensorflow or "")
     on_gpu = [each for each in every if not each.no_gpu and request.device == "gpu"]
     nearest = _nearest(request, on_gpu or every, Version(named[0]) if named else None)
-    return NoStackError("no-stack", message, _way_out("The nearest stack", request, nearest))
+    hint = _way_out("The nearest stack", request, nearest)
+    if conflict:  # only a resolver can tell whether another would do
+        untried = _way_out("The nearest stack that was not tried", request, nearest)
+        hint = f"Loosen the packages' versions. {'' if 'packages' in nearest.objections else untried}".strip()
+    return NoStackError("no-stack", message, hint)
 
 
 def _nearest(request: Request, among: list[_Candidate], release: Version | None) -> _Candidate:

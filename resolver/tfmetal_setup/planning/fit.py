@@ -61,9 +61,9 @@ def misfits(
     wanted: Requirements, matrix: Matrix, at: Situation, locked: Versions
 ) -> Iterator[tuple[Line, str]]:
     """Each line that rules a stack out, with the reason."""
-    if not wanted.binding:
-        return
     markers, core = at.machine.markers(at.python), bounds.core(matrix)
+    if all(line.name in core and line.name not in locked for line in wanted.binding):
+        return  # as most plans do, which spares them the limits of every candidate
     limits = bounds.limits(matrix, at, locked)
     held = bounds.held(matrix, at, locked)
     for line in wanted.binding:

@@ -1,21 +1,25 @@
 """`export ENV`: what an environment really holds, and the nearest to that on each other platform."""
 
+import contextlib
 import shlex
 import textwrap
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from tfmetal_setup.commands.export.pins import Pinner, own_packages
 from tfmetal_setup.commands.export.releases import EMPTY, look_up
-from tfmetal_setup.environment import needs, origins
+from tfmetal_setup.environment import needs, origins, receipt
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError
+from tfmetal_setup.install import transaction
 from tfmetal_setup.install.team import Team
-from tfmetal_setup.machine import WINDOWS
+from tfmetal_setup.machine import WINDOWS, describe
 from tfmetal_setup.matrix import applying
 from tfmetal_setup.matrix.lock import Pin
 from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.settings import StrPath
 from tfmetal_setup.util import addresses, wheels
 from tfmetal_setup.util.logs import logger
 
@@ -39,7 +43,15 @@ def requirement_lines(inventory: Inventory, plan: Plan) -> list[str]:
     return lines
 
 
-def warn_of_conflicts(inventory: Inventory) -> None:
+@contextlib.contextmanager
+def opened(env: StrPath, matrix: StrPath | None) -> Iterator[Inventory]:
+    with transaction.reading(env) as found:
+        inventory = Inventory(found, describe(None, None), receipt.matrix_for(found.root, matrix))
+        _warn_of_conflicts(inventory)
+        yield inventory
+
+
+def _warn_of_conflicts(inventory: Inventory) -> None:
     """An export is true to the environment, so it hands on the environment's faults."""
     at = inventory.situation
     if at is None:
@@ -54,7 +66,9 @@ def warn_of_conflicts(inventory: Inventory) -> None:
             )
 
 
-def take(inventory: Inventory, plan: Plan, folder: Path) -> tuple[Team, list[str], dict[str, bytes]]:
+def take(
+    inventory: Inventory, plan: Plan, team: Team, folder: Path
+) -> tuple[Team, list[str], dict[str, bytes]]:
     """Every installed package at its version, for the environment's Python. `folder` is the export's.
 
     Also returns the lines for packages from a path or an address, and the wheels to write beside the export.
@@ -69,7 +83,7 @@ def take(inventory: Inventory, plan: Plan, folder: Path) -> tuple[Team, list[str
         every_name = ", ".join(sorted(name for name in releases if releases[name].origin == origin))
         names = textwrap.shorten(every_name, 80, placeholder=" and more", break_on_hyphens=False)
         logger.warning("Teammates get %s from %s, so they must reach it", names, origin.partition(" ")[2])
-    team, pinner = Team.for_plan(plan, plan.python), Pinner(inventory, plan, releases)
+    pinner = Pinner(inventory, plan, releases)
     with ThreadPoolExecutor() as pool:  # each may wait for the index
         lookups = [pool.submit(pinner.pins_for, target) for target in team.targets]
 

@@ -4,8 +4,6 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from packaging.requirements import Requirement
-
 from tfmetal_setup.environment.needs import forbids
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install import uv
@@ -15,7 +13,7 @@ from tfmetal_setup.install.project.lockfile import Lockfile
 from tfmetal_setup.install.project.pyproject import CONSTRAINTS, FILE
 from tfmetal_setup.install.resolution import ConflictError
 from tfmetal_setup.install.team import Target, Team
-from tfmetal_setup.matrix import bounds
+from tfmetal_setup.matrix import bounds, parse_requirement
 from tfmetal_setup.matrix.lock import Pin, platform_marker
 from tfmetal_setup.util import addresses
 
@@ -39,7 +37,7 @@ def lock(draft: Draft, team: Team, old: Lockfile) -> Lockfile:
     # An extra can only require a package, so a bound on one that the project may not have is a constraint.
     unmet = defaultdict(list)
     for target in team.targets:
-        for need in map(Requirement, bounds.constraints(team.matrix, target.at, {})):
+        for need in map(parse_requirement, bounds.constraints(team.matrix, target.at, {})):
             is_broken = forbids(need, new.versions(target.markers, need.name))
             if (
                 is_broken
