@@ -21,7 +21,7 @@ from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.install import guard, pythons, uv
 from tfmetal_setup.machine import Machine, Platform, detect
 from tfmetal_setup.matrix import Matrix, Situation, Stack, applying, lock
-from tfmetal_setup.planning.choice import obstacle
+from tfmetal_setup.matrix.support import obstacle
 
 
 def _from_oldest(matrix: Matrix, oldest: Machine) -> Iterator[Machine]:

@@ -15,6 +15,7 @@ import toy
 import toy_gpu
 from support import (
     DENSE_RELU,
+    GOLDEN,
     HERE,
     MATRIX,
     cli,
@@ -201,6 +202,14 @@ def test_a_project_keeps_its_comments_and_order_and_can_change_stack(cwd, ending
     assert file.read_bytes() == once
     export(format="pyproject", tensorflow="2.19", **MAC)
     assert ("tf2-18" in file.read_text(), len(list(cwd.glob("*.whl")))) == (False, 1)
+
+
+def test_a_project_of_release_0_3_keeps_its_stack_and_gets_todays_guard(cwd):
+    file = Path(shutil.copy(GOLDEN / "0.3.0/project/pyproject.toml", cwd))
+    before = file.read_text()
+    export(format="pyproject", **MAC)
+    (wheel,) = cwd.glob("tfmetal_guard-*.whl")
+    assert file.read_text() == before.replace("0.3.0+gbb82aed838", wheel.name.split("-")[1])
 
 
 def test_a_project_that_the_first_release_exported_to_loses_its_bare_name(cwd):

@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 import locks
 from audits.common import oldest_machine
 from support import MATRIX
+from tfmetal_setup.install.team import Team
 from tfmetal_setup.matrix import Cap, lock
 
 STACKS = pytest.mark.parametrize("stack", MATRIX.stacks, ids=lambda stack: stack.id)
@@ -50,3 +51,16 @@ def test_a_new_cap_moves_its_own_pin_and_no_other(tmp_path):
     for platform in stack.builds:
         after = lock.applying(lock.read(known, stack), oldest_machine(stack, platform), MATRIX.python)
         assert locks.versions(after) == selected(stack, platform, MATRIX.python) | {"termcolor": "2.4.0"}
+
+
+@STACKS
+def test_windows_has_a_lock_with_the_held_versions_of_linux(stack):
+    team = Team.of(MATRIX, stack, "none")
+    on_windows = [target for target in team.targets if target.platform == "windows"]
+    assert [target.python for target in on_windows] == list(stack.pythons)
+    for target in on_windows:
+        linux = selected(stack, "linux", target.python)
+        assert target.has_hashes
+        assert [target.packages.get(name) for name in MATRIX.held] == [
+            linux.get(name) for name in MATRIX.held
+        ]

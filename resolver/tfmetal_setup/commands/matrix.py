@@ -7,7 +7,7 @@ from tfmetal_setup import settings
 from tfmetal_setup.machine import Device, Machine, Platform, describe
 from tfmetal_setup.matrix import Stack, evidence, load
 from tfmetal_setup.matrix.evidence import Evidence
-from tfmetal_setup.planning.choice import gpu_stacks, unavailable
+from tfmetal_setup.matrix.support import gpu_stacks, unavailable
 from tfmetal_setup.settings import StrPath
 
 

@@ -18,7 +18,7 @@ from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.machine import detect
 from tfmetal_setup.matrix import bounds, minor
-from tfmetal_setup.planning.choice import obstacle
+from tfmetal_setup.matrix.support import obstacle
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.request import Request, releases
 from tfmetal_setup.settings import Options, StrPath

@@ -17,7 +17,8 @@ from tfmetal_setup.install import guard as guard_installer
 from tfmetal_setup.machine import PLATFORMS, WINDOWS, Device, Kind, Machine, Platform
 from tfmetal_setup.matrix import Bridge, Matrix, Situation, Stack, applying, bounds, lock, minor
 from tfmetal_setup.matrix.lock import Pin
-from tfmetal_setup.planning.choice import exactly, obstacle
+from tfmetal_setup.matrix.support import obstacle
+from tfmetal_setup.planning.choice import exactly
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.request import Request
 from tfmetal_setup.util import files, schema

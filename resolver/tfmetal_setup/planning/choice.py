@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from tfmetal_setup.errors import NoStackError
 from tfmetal_setup.machine import Device, Machine
-from tfmetal_setup.matrix import Matrix, Stack, applying, lock, minor
+from tfmetal_setup.matrix import Matrix, Stack, lock, minor
 from tfmetal_setup.matrix.support import gpu_stacks, obstacle, unavailable
 from tfmetal_setup.planning import fit
 from tfmetal_setup.planning.plan import Plan

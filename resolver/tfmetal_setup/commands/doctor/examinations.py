@@ -18,7 +18,8 @@ from tfmetal_setup.install import transaction
 from tfmetal_setup.machine import Machine
 from tfmetal_setup.matrix import Matrix, applying, evidence, minor
 from tfmetal_setup.matrix.cures import covers
-from tfmetal_setup.planning.choice import choose, gpu_stacks
+from tfmetal_setup.matrix.support import gpu_stacks
+from tfmetal_setup.planning.choice import choose
 from tfmetal_setup.planning.request import Request
 
 Findings = Iterator[Finding]
