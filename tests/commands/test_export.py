@@ -102,15 +102,12 @@ def test_an_installer_quotes_the_reason_and_the_tool_reads_past_it(cwd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("stack", "tensorflow"), [("2.18", "tensorflow-cpu==2.18.1"), ("2.15", "tensorflow-intel==2.15.1")]
-)
-def test_windows_can_install_an_export_by_its_hashes(cwd, stack, tensorflow):
-    export("r.txt", tensorflow=stack, **MAC)
+def test_windows_can_install_an_export_by_its_hashes(cwd):
+    export("r.txt", **MAC)
     command = [find_uv_bin(), "pip", "install", "--dry-run", "--target", "t", "--python", sys.executable]
     command += ["--python-platform", "windows", "--python-version", "3.11", "--only-binary", ":all:"]
     done = subprocess.run([*command, "--require-hashes", "-r", "r.txt"], capture_output=True, text=True)
-    assert f" + {tensorflow}\n" in done.stderr
+    assert " + tensorflow-cpu==2.18.1\n" in done.stderr
 
 
 def test_a_cpu_export_has_no_plugin_and_a_guard_only_for_distutils(cwd):

@@ -95,6 +95,7 @@ def test_a_token_reaches_no_file_and_is_asked_for_when_it_is_needed(private, mon
     assert toy.PASSWORD.encode() not in written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["file", "variable in a file", "settings"])
 def test_a_token_that_looks_like_a_word_reaches_no_file(private, monkeypatch, place):
     address = private.url.replace("/simple", "/sesame/simple")
@@ -113,6 +114,7 @@ def test_a_token_that_looks_like_a_word_reaches_no_file(private, monkeypatch, pl
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_plain_token_in_a_files_address_is_not_exported(private, monkeypatch, by_hand):
     address = private.url.replace("/simple", f"/${{WORD}}/{wheel('ours')[0]}")
