@@ -1,4 +1,4 @@
-"""Print the tables of docs/speed.md. Only the counts, the first three, are the same on a busy machine."""
+"""Print the tables of docs/speed.md. Only the counts, the first four, are the same on a busy machine."""
 
 import contextlib
 import re
@@ -18,6 +18,7 @@ PARTS: dict[str, Callable[[int], Table]] = {
     "models": training.each_model,
     "means": training.means,
     "resnet50": training.resnet50,
+    "held-out": training.held_out,
     "first-step": training.first_step,
     "start": starting.with_and_without_the_guard,
     "create": creating.against_uv,

@@ -187,3 +187,40 @@ def resnet50() -> Task:
     model = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=CLASSES)
     model.compile(optimizers.Adam(), SPARSE_LOSS)
     return Task(model, floats(32, 32, 3), integers(CLASSES))
+
+
+# ---- Written once the speed-ups were finished. Tune nothing to them. ----
+
+
+def recommender() -> Task:
+    pairs = keras.Input((2,), dtype="int32")
+    users, items = (layers.Embedding(1000, 16)(pairs[:, column]) for column in range(2))
+    x = layers.Dropout(0.2)(layers.Dense(64, "relu")(layers.concatenate([users, items])))
+    x = layers.concatenate([layers.Dense(32, "relu")(x), users * items])
+    model = keras.Model(pairs, layers.Dense(1, "sigmoid")(x))
+    model.compile(optimizers.Adam(), "binary_crossentropy", metrics=["accuracy"])
+    return Task(model, integers(1000, 2), integers(2, 1))
+
+
+def autoencoder() -> Task:
+    model = keras.Sequential([keras.Input((28, 28, 1)), layers.GaussianNoise(0.2)])
+    for filters in (16, 32):
+        model.add(layers.Conv2D(filters, 3, strides=2, padding="same", activation="relu"))
+    for filters in (32, 16):
+        model.add(layers.Conv2DTranspose(filters, 3, strides=2, padding="same", activation="relu"))
+    model.add(layers.Conv2D(1, 3, padding="same"))
+    model.compile(optimizers.Adam(), "mse", metrics=["mae"])
+    return Task(model, floats(28, 28, 1), floats(28, 28, 1))
+
+
+def keyword_spotter() -> Task:
+    model = keras.Sequential([keras.Input((TIME_STEPS, 10, 1)), layers.Conv2D(32, 3, strides=2)])
+    for _ in range(3):
+        model.add(layers.SeparableConv2D(32, 3, padding="same", use_bias=False))
+        model.add(layers.BatchNormalization())
+        model.add(layers.ReLU())
+    model.add(layers.GlobalAveragePooling2D())
+    model.add(layers.Dropout(0.2))
+    model.add(layers.Dense(CLASSES, "softmax"))
+    model.compile(optimizers.SGD(momentum=0.9), SPARSE_LOSS, metrics=["accuracy"])
+    return Task(model, floats(TIME_STEPS, 10, 1), integers(CLASSES))

@@ -29,6 +29,7 @@ MODELS = {
     "causal_convolutions": "Time series: causal convolutions",
     "vision_transformer": "Vision: transformer, augmented",
 }
+HELD_OUT_MODELS = ("recommender", "autoencoder", "keyword_spotter")
 KERAS_2_STACK = "2.15"
 
 _SCRIPT = Path(__file__).with_name("train_step.py")
@@ -90,6 +91,15 @@ def means(_rounds: int) -> Table:
             worse = sum(any(ours[key] > stock[key] for key in _KEYS) for stock, ours in pairs)
             table.append((f"{keras}, {step}", *(_fewer_by(pairs, key) for key in _KEYS), str(worse)))
     return table
+
+
+def held_out(_rounds: int) -> Table:
+    cases = [f"fit:{name}" for name in HELD_OUT_MODELS]
+    pairs = list(zip(_train(STACK, *cases, launcher=(), **_STOCK), _train(STACK, *cases), strict=True))
+    table: Table = [("Model", "Kernels", "Copies", "Bytes beyond the batch")]
+    for name, pair in zip(HELD_OUT_MODELS, pairs, strict=True):
+        table.append((name, *(_change(pair, key) for key in _KEYS)))
+    return [*table, ("Fewer by", *(_fewer_by(pairs, key) for key in _KEYS))]
 
 
 def resnet50(_rounds: int) -> Table:
