@@ -28,8 +28,7 @@ class Verification:
     checks: tuple[Check, ...]
     cures: tuple[str, ...]
     log: Path
-    added: tuple[str, ...] = ()  # the cures that these checks called for
-    hold: Hold | None = None  # if they called for that
+    hold: Hold | None = None  # if the checks called for that
 
     @property
     def failed(self) -> list[Check]:

@@ -14,16 +14,6 @@ class Check:
     ops: tuple[str, ...] = ()
     output: str = ""
 
-    def to_json(self) -> dict[str, object]:
-        """As the receipt and `--json` have it."""
-        return {
-            "id": self.id,
-            "status": self.status,
-            "detail": self.detail,
-            "ops": self.ops,
-            "output": self.output,
-        }
-
 
 @dataclass(frozen=True)
 class Proof:

@@ -44,7 +44,7 @@ def prove(
     if added:
         report = _save_report(result)
         logger.warning("%s\nThis fault is not a known one. A report to send in: %s", _describe(added), report)
-    return replace(result, added=added)
+    return result
 
 
 def _describe(cures: tuple[str, ...]) -> str:
