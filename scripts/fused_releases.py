@@ -16,7 +16,7 @@ from uv import find_uv_bin
 from audits.common import ROOT, script
 from benchmarks.common import STACK, TOOL, gpu_variables, run
 from tfmetal_guard.fast import KERAS_RELEASES
-from tfmetal_setup.checks import fused
+from tfmetal_setup.checks import status
 from tfmetal_setup.checks.runner import run_checks
 
 PROPERTIES = ROOT / "tests/guard/fast/properties.py"
@@ -44,7 +44,7 @@ def failures(release: str, examples: int) -> list[str]:
 
     checks = run_checks(python, "gpu", only=["save-load"], prove_fused=True)
     found = [f"{check.id}: {check.detail}" for check in checks if check.status != "pass"]
-    click.echo(f"{release} proves {', '.join(fused.kernels_on(python))}")
+    click.echo(f"{release} proves {', '.join(status.read(python).fused)}")
     legacy = "0" if package == "keras" else "1"
     output = run((python, PROPERTIES, str(examples)), TF_USE_LEGACY_KERAS=legacy)
     errors = json.loads(output.splitlines()[-1])

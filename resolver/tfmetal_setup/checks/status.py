@@ -17,6 +17,11 @@ class Status:
     fused: tuple[str, ...] = ()  # the fused kernels that programs get
     is_proved: bool = False  # whether the checks chose `device` on this macOS, with these packages
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """They give a child process these fused kernels, without its proving or recording any."""
+        return {"TFMETAL_FUSE_ONLY": ",".join(self.fused)}
+
 
 def read(python: Path) -> Status:
     """Nothing changes. A Python that does not run has proved nothing."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tfmetal_setup import machine, settings
-from tfmetal_setup.checks import fused, launcher, report, status
+from tfmetal_setup.checks import launcher, report, status
 from tfmetal_setup.environment import Environment, guard
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install import transaction
@@ -115,7 +115,7 @@ def _setups(proved: status.Status, guarded: bool) -> dict[str, dict[str, str]]:
     if proved.device == "cpu":
         return setups
     # Forced, so that the guard starts no proof of its own in the middle of the timing.
-    setups[GPU] = {"TFMETAL_DEVICE": "gpu", "TFMETAL_FORCE_GPU": "1", **fused.variables(proved.fused)}
+    setups[GPU] = {"TFMETAL_DEVICE": "gpu", "TFMETAL_FORCE_GPU": "1", **proved.variables}
     if guarded:
         setups[STOCK_GPU] = {"TFMETAL_DEVICE": "gpu", "TFMETAL_GUARD": "0"}
     return setups

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tfmetal_setup import faults
-from tfmetal_setup.checks import fused, launcher
+from tfmetal_setup.checks import launcher, status
 from tfmetal_setup.environment import Environment
 from tfmetal_setup.errors import CheckError, SetupError, UsageError
 from tfmetal_setup.faults import Finding
@@ -111,7 +111,7 @@ def _run(env: Environment, command: list[str]) -> tuple[launcher.Message, str]:
             variables[name] = value
     variables["PYTHONDONTWRITEBYTECODE"] = "1"
     # Left to itself, the guard may prove its fused kernels on first use, and write down the result.
-    variables |= fused.variables(fused.kernels_on(env.python))
+    variables |= status.read(env.python).variables
     # A question on the terminal would wait unseen behind the progress bar.
     stdin = subprocess.DEVNULL if os.isatty(0) else None
     show = functools.partial(logs.logger.info, "%s")

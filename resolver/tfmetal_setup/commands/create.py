@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Unpack
 
 from tfmetal_setup import environment, settings
-from tfmetal_setup.checks.fused import kernels_on
+from tfmetal_setup.checks import status
 from tfmetal_setup.environment import Environment, drift, ownership
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.environment.receipt import Receipt
@@ -38,7 +38,7 @@ class Creation(Result):
     @functools.cached_property
     def fused(self) -> tuple[str, ...]:
         """The fused kernels that this machine has proved, and that are therefore on."""
-        return kernels_on(self.python) if self.device == "gpu" and self.python.exists() else ()
+        return status.read(self.python).fused if self.device == "gpu" and self.python.exists() else ()
 
 
 def create(

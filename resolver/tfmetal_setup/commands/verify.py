@@ -43,9 +43,8 @@ def verify(
 
 def _expected_device(inventory: Inventory, old_receipt: Receipt | None) -> Device:
     env = inventory.env
-    record = guard.read_record(env)
-    if record.get("device") == "cpu" and guard.is_installed(env.site_packages):
-        logs.logger.warning("The guard holds this environment on the CPU (%s)", record.get("why"))
+    if (why := guard.why_held(env)) and guard.is_installed(env.site_packages):
+        logs.logger.warning("The guard holds this environment on the CPU (%s)", why)
         return "cpu"
     was_made_for_gpu = old_receipt is not None and old_receipt.device == "gpu"
     return "gpu" if env.plugins() or inventory.carried_plugin or was_made_for_gpu else "cpu"

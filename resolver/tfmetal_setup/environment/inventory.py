@@ -1,13 +1,13 @@
 """What an existing environment holds, in the matrix's terms."""
 
 import functools
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from tfmetal_setup.environment import (
     CARRIED_PLUGIN,
@@ -19,16 +19,11 @@ from tfmetal_setup.environment import (
     origins,
 )
 from tfmetal_setup.environment.needs import forbids
+from tfmetal_setup.errors import UsageError
 from tfmetal_setup.machine import Machine
-from tfmetal_setup.matrix import Bridge, Matrix, Situation, bounds, minor
+from tfmetal_setup.matrix import Bridge, Matrix, Situation, bounds
 
 INSTALLERS = frozenset({"pip", "setuptools", "wheel"})  # nothing asks for them, and they always stay
-
-
-def bridge_for(matrix: Matrix, machine: Machine, tensorflow: Version) -> Bridge | None:
-    stack = matrix.stack(minor(tensorflow))
-    build = stack.builds.get(machine.platform) if stack else None
-    return build.bridge if build else None
 
 
 @dataclass(frozen=True)
@@ -163,9 +158,7 @@ class Inventory:
     @property
     def bridge(self) -> Bridge | None:
         """The matrix's bridge for this TensorFlow on this machine."""
-        return (
-            bridge_for(self.matrix, self.machine, self.tensorflows[0].version) if self.tensorflows else None
-        )
+        return self.matrix.bridge(self.machine, self.tensorflows[0].version) if self.tensorflows else None
 
     @functools.cached_property
     def carried_plugin(self) -> Distribution | None:
@@ -192,3 +185,9 @@ class Inventory:
             plugin=plugin.version if plugin else None,
             packages=self.installed,
         )
+
+    def require_one_tensorflow(self) -> Situation:
+        if self.situation is None or len(self.tensorflows) != 1:
+            hint = f"Repair it first: tfmetal-setup doctor {shlex.quote(str(self.env.root))} --fix"
+            raise UsageError("bad-target", f"{self.env.root} does not hold exactly one TensorFlow.", hint)
+        return self.situation

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tfmetal_setup.environment import Distribution, drift
-from tfmetal_setup.environment.inventory import Inventory, bridge_for
+from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.environment.receipt import Receipt
 from tfmetal_setup.matrix import Bridge, Matrix, Situation, bounds
 from tfmetal_setup.matrix.lock import Pin
@@ -71,7 +71,7 @@ class Goal:
     @property
     def bridge(self) -> Bridge | None:
         """That of this TensorFlow, if it is to use the GPU through one."""
-        return bridge_for(self.matrix, self.at.machine, self.at.tensorflow) if self.at.gpu else None
+        return self.matrix.bridge(self.at.machine, self.at.tensorflow) if self.at.gpu else None
 
     @property
     def before(self) -> Mapping[str, str]:

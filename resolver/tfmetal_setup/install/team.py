@@ -184,11 +184,10 @@ def gpus_for(plan: Plan) -> Gpus:
 
 def installed_stack(inventory: Inventory) -> Plan:
     """The environment's stack, at the lock's versions. Raises if it has no sound one."""
-    env, machine, matrix, at = inventory.env, inventory.machine, inventory.matrix, inventory.situation
+    env, machine, matrix = inventory.env, inventory.machine, inventory.matrix
+    at = inventory.require_one_tensorflow()
     name = shlex.quote(str(env.root))
     repair = f"Repair it first: tfmetal-setup doctor {name} --fix"
-    if at is None or len(inventory.tensorflows) != 1:
-        raise UsageError("bad-target", f"{env.root} does not hold exactly one TensorFlow.", repair)
     stack = matrix.stack(minor(at.tensorflow))
     if stack is None or env.version not in stack.pythons or machine.platform not in stack.builds:
         message = f"The matrix has no stack with TensorFlow {at.tensorflow} on Python {env.version}."

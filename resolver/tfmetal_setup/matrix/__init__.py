@@ -294,6 +294,11 @@ class Matrix:
     def stack(self, id: str) -> Stack | None:
         return next((stack for stack in self.stacks if stack.id == id), None)
 
+    def bridge(self, machine: Machine, tensorflow: Version) -> Bridge | None:
+        stack = self.stack(minor(tensorflow))
+        build = stack.builds.get(machine.platform) if stack else None
+        return build.bridge if build else None
+
     def plugins(self) -> set[str]:
         """The names of the plugins that any stack has."""
         return set(self._plugins)

@@ -10,7 +10,7 @@ from gpu_twins import add_gpu_and_guard, record_fused
 from support import MATRIX, ROOT, run_python
 from tfmetal_guard.fast import KERAS_RELEASES
 from tfmetal_guard.fast.kernels import KERNELS
-from tfmetal_setup.checks import fused
+from tfmetal_setup.checks.status import Status
 from tfmetal_setup.matrix import kernels, lock
 from tfmetal_setup.util import process
 
@@ -74,7 +74,7 @@ def test_the_newest_plugin_has_every_op_that_a_kernel_needs():
 
 def check_properties(env, *arguments, **variables):
     command = [env.python, Path(__file__).with_name("properties.py"), *arguments]
-    done = process.run(command, env=process.clean_environment() | fused.variables(KERNELS) | variables)
+    done = process.run(command, env=process.clean_environment() | Status(fused=KERNELS).variables | variables)
     assert done.returncode == 0, done.stderr[-3000:]
     errors = json.loads(done.stdout.splitlines()[-1])
     assert errors

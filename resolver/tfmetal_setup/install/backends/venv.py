@@ -27,10 +27,7 @@ class Venv(Backend):
     def as_installed(self) -> Goal:
         current, made = self.current, self.receipt
         assert current
-        at = current.situation
-        if at is None or len(current.tensorflows) != 1:
-            hint = f"See why: tfmetal-setup doctor {shlex.quote(str(self.root))}"
-            raise UsageError("bad-target", f"{self.root} does not hold exactly one TensorFlow.", hint)
+        at = current.require_one_tensorflow()
         shims = {each.name for each in current.named_tensorflows} - {current.tensorflows[0].name}
         # Holding a package at a version that a cap forbids would make every addition a conflict.
         over_cap = {cap.name for cap in needs.unmet_caps(self.matrix, at, current.versions)}
