@@ -290,7 +290,9 @@ def a_tensorflow_that_has_no_stack(user):
 @story
 def no_tensorflow(user):
     by_hand()
-    assert "tensorflow-missing" in user.follow(refused("add", ENV, "toy"), status=1).stdout
+    user.overcome("add", ENV, "toy")
+    shutil.rmtree(ENV)
+    by_hand()
     user.overcome("export", ENV)
 
 
