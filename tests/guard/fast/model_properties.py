@@ -253,7 +253,8 @@ def the_optimizers_state_is_made_outside_the_step_with_its_own_names():
         with fast.suspended():
             theirs, their_ops = state_after_a_step()
         assert ours == theirs
-        assert "VarIsInitializedOp" in their_ops - our_ops
+        assert "VarIsInitializedOp" not in our_ops
+        assert "VarIsInitializedOp" in their_ops or keras.__version__.startswith("3.16.")  # it does the same
 
 
 PROPERTIES = (
