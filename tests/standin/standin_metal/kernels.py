@@ -14,7 +14,7 @@ def for_node(node):
         return recurrent.run
     if node.op in ("_FusedMatMul", "_FusedBatchMatMulV2"):
         return _fused_product
-    if node.op == "_FusedConv2D":
+    if channels_first and node.op == "_FusedConv2D":
         return _fused_convolution
     if node.op in ("Conv2DBackpropInput", "Conv2DBackpropFilter"):
         return convolution.convolve
