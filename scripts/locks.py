@@ -73,7 +73,7 @@ def resolve(
     caps = caps_for(matrix, stack, platform, python)
     wanted = [f"{build.distribution}=={stack.tensorflow}", "pip"]
     wanted += [cap.name for cap in caps if cap.install]
-    bounds = [str(cap.require) for cap in caps]
+    bounds = [str(bound) for bound in (*(cap.require for cap in caps), *matrix.avoided)]
     pins = compile_pins(machine, python, wanted, bounds, preferred)
     if not build.plugin:
         return pins

@@ -265,6 +265,7 @@ class Matrix:
     held: tuple[str, ...]
     distributions: tuple[str, ...]
     stacks: tuple[Stack, ...]
+    avoided: tuple[Requirement, ...] = ()
     foreign_plugins: tuple[str, ...] = ()
     reports: dict[str, Report] = field(default_factory=dict)
     no_gpu: tuple[NoGpu, ...] = ()
