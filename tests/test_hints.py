@@ -48,7 +48,7 @@ WITHOUT_A_STORY = {
     "`conda env export": "It needs conda.",
     "To try the GPU again": "tests/checks/test_cures.py holds a real TensorFlow on the CPU.",
     "-m tfmetal_guard check --fix": "tests/guard/test_proving.py runs it.",
-    "cannot load into TensorFlow": "tests/bridge/test_stack.py repairs that pair with this command.",
+    "cannot load into TensorFlow": "It takes a real TensorFlow. tests/bridge/test_stack.py runs --fix.",
     "COULD NOT APPLY": "It takes a real TensorFlow. The story of a damaged guard follows the same command.",
     "If this machine has a GPU, run": "It takes a real TensorFlow, and the command only reads.",
     "Upgrade tfmetal-setup, or use": "It takes a later release of the tool.",
