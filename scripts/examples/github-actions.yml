@@ -8,7 +8,7 @@ permissions:
   contents: read
 
 env:
-  TOOL: git+https://example.com/your-copy-of/tfmetal-setup@v0.3.0
+  TOOL: git+https://example.com/your-copy-of/tfmetal-setup@v0.4.0
 
 jobs:
   test:
