@@ -121,7 +121,7 @@ class Mac:
 
     def __init__(self, folder, stack, apples_kernels):
         standin.install(folder)
-        self._apples_kernels = functools.partial(apples_kernels, standin.plugin_of(folder))
+        self.apples_kernels = functools.partial(apples_kernels, standin.plugin_of(folder))
         self.env = environment.find(folder)
         self.stack = stack
         guard.install(self.env, MATRIX)
@@ -145,12 +145,12 @@ class Mac:
     def guarded(self):
         assert self.on_cpu  # it saves the models that the others load
         names = [*BROKEN[self.stack], *SOUND[self.stack], *ONLY_GUARDED]
-        return self.run("scenarios.py", "guard", *names, **self._apples_kernels())
+        return self.run("scenarios.py", "guard", *names, **self.apples_kernels())
 
     @functools.cached_property
     def unguarded(self):
         assert self.on_cpu
-        variables = self._apples_kernels() | {"TFMETAL_GUARD": "0"}
+        variables = self.apples_kernels() | {"TFMETAL_GUARD": "0"}
         return self.run("scenarios.py", "bare", *BROKEN[self.stack], **variables).results
 
     def agrees(self, name, result):
@@ -281,7 +281,8 @@ def test_the_options_hold_for_a_plugin_that_ignores_the_variable(mac, stack):
 def test_every_keras_trains_with_its_default_optimizer_and_has_a_right_gru(mac, stack, module, packages):
     if packages:
         uv("pip", "install", "-p", mac(stack).env.python, *packages)
-    bare = mac(stack).run("fit.py", module, TFMETAL_GUARD="0")
+    variables = mac(stack).apples_kernels() if module == "tf_keras" else {}  # for the wrong GRU
+    bare = mac(stack).run("fit.py", module, TFMETAL_GUARD="0", **variables)
     # From zero, the update gate sees 3 and the candidate 2 + the reset gate.
     gate = 1 / (1 + math.exp(-3))
     right_state = pytest.approx((1 - gate) * math.tanh(2 + gate), rel=1e-4)

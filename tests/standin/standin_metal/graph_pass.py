@@ -11,6 +11,7 @@ from tensorflow.core.framework import graph_pb2
 from standin_metal import c_api, switches
 
 _FLAGS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
+_HAS_FUSED_PRODUCT = any(kernel["op"] == "_FusedMatMul" for kernel in switches.RELEASE["kernels"])
 
 
 @functools.lru_cache(maxsize=None)
@@ -51,7 +52,7 @@ def optimize(serialized, item, status):
         product = bias and fusable_input(bias, ["MatMul", "BatchMatMulV2", "Conv2D"])
         if not product:
             continue
-        if node.op in dropped:
+        if node.op in dropped or (product.op in _FLAGS and not _HAS_FUSED_PRODUCT):
             node.op = "Identity"
         elif product.op in _FLAGS:
             _fuse(product, bias, node)
