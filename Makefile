@@ -9,7 +9,7 @@ LOWEST = build/lowest
 NEWEST = build/newest
 # A version, which uv fetches if need be, or a path.
 NEWEST_PYTHON = 3.15
-# Some tests wait for a timeout or a download, so a third worker keeps two cores busy.
+# Some quick tests wait for a timeout, so a third worker keeps two cores busy.
 QUICK = -n 3 --dist worksteal -m "not slow" --timeout 300
 
 # Or each of pytest's workers would compile every test again, on every run.
@@ -27,7 +27,7 @@ env: $(VENV)/tool
 
 # A file's tests share their runs of TensorFlow, so they stay in one worker.
 test: lint
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 quick: lint
 	$(BIN)/pytest $(QUICK) $(ARGS)
