@@ -46,30 +46,40 @@ def arguments_of(op: Any) -> dict[str, Any]:
     return {**arguments, **{each.name: op.get_attr(each.name) for each in definition.attr}}
 
 
-def stored_shape(tensor: str, body: Iterable[Any], owner: Any) -> tf.TensorShape:
-    """The shape of a node's input, as far as it is stored. `owner` is the FunctionDef of `body`, if any."""
-    if owner is not None and "_input_shapes" in owner.attr:
-        for argument, shape in zip(owner.signature.input_arg, owner.attr["_input_shapes"].list.shape):
-            if argument.name == tensor:
-                return tf.TensorShape(shape)
-    producer = _producer(tensor, body)
-    if producer is None or "_output_shapes" not in producer.attr:
-        return tf.TensorShape(None)
-    shapes = map(tf.TensorShape, producer.attr["_output_shapes"].list.shape)
-    return functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes)  # of whichever output
+class Body:
+    """The nodes of a FunctionDef, or with no function those at the top of the graph."""
 
+    def __init__(self, nodes: Iterable[Any], function: Any = None) -> None:
+        self.nodes = nodes
+        self.function = function
 
-def stored_value(tensor: str, body: Iterable[Any]) -> Any:
-    """The value of a node's input, or None if it is not a constant."""
-    producer = _producer(tensor, body)
-    if producer is None or producer.op != "Const":
-        return None
-    return tf.make_ndarray(producer.attr["value"].tensor)
+    def shape_of(self, tensor: str) -> tf.TensorShape:
+        """The shape of a node's input, as far as it is stored."""
+        if self.function is not None and "_input_shapes" in self.function.attr:
+            shapes = self.function.attr["_input_shapes"].list.shape
+            for argument, shape in zip(self.function.signature.input_arg, shapes):
+                if argument.name == tensor:
+                    return tf.TensorShape(shape)
+        producer = self.producer(tensor)
+        if producer is None or "_output_shapes" not in producer.attr:
+            return tf.TensorShape(None)
+        shapes = map(tf.TensorShape, producer.attr["_output_shapes"].list.shape)
+        return functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes)  # of whichever output
 
+    def value_of(self, tensor: str) -> Any:
+        """The value of a node's input, or None if it is not a constant."""
+        producer = self.producer(tensor)
+        if producer is None or producer.op != "Const":
+            return None
+        return tf.make_ndarray(producer.attr["value"].tensor)
 
-def _producer(tensor: str, body: Iterable[Any]) -> Any:
-    name = tensor.partition(":")[0]
-    return next((node for node in body if node.name == name), None)
+    def producer(self, tensor: str) -> Any:
+        """The node whose output this is, or None for an argument of the function."""
+        return self._by_name.get(tensor.partition(":")[0])
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, Any]:
+        return {node.name: node for node in self.nodes}
 
 
 def pin_in_functions(graph: Any, op_types: Collection[str]) -> None:
@@ -88,17 +98,16 @@ def pin_in_functions(graph: Any, op_types: Collection[str]) -> None:
                     node.device = placement.PINNED
 
 
-def rewrite(graph: Any, op_types: Collection[str], choose: Callable[[Any, Any], Rewrite | None]) -> None:
+def rewrite(graph: Any, op_types: Collection[str], choose: Callable[[Any, Body], Rewrite | None]) -> None:
     """Replace nodes of these types with calls of new functions.
 
-    `choose` gives the rewrite for a node and its FunctionDef, which is None at the top of the graph.
-    The op's inputs and outputs must be single tensors.
+    `choose` gives the rewrite for a node, if any. The op's inputs and outputs must be single tensors.
     """
-    bodies = [(graph.node, None), *((function.node_def, function) for function in graph.library.function)]
+    bodies = [Body(graph.node), *(Body(function.node_def, function) for function in graph.library.function)]
     traced: dict[object, Any] = {}
-    for body, owner in bodies:
-        for node in body:
-            build = choose(node, owner) if node.op in op_types and "CPU" not in node.device else None
+    for body in bodies:
+        for node in body.nodes:
+            build = choose(node, body) if node.op in op_types and "CPU" not in node.device else None
             if build is None:
                 continue
             attributes = _attributes(node)
@@ -106,7 +115,7 @@ def rewrite(graph: Any, op_types: Collection[str], choose: Callable[[Any, Any], 
             if key not in traced:
                 traced[key] = _trace(build, node.op, attributes)
             if traced[key] is not None:
-                _rename_outputs(node, owner)
+                _rename_outputs(node, body.function)
                 _call_instead(node, traced[key])
     for function in filter(None, traced.values()):
         _add_to_library(function, graph.library)

@@ -63,7 +63,7 @@ def rewrite(op_types: Iterable[str], function: Rewrite, *, on_load: bool = False
         _rewrites.setdefault(op_type, []).append(function)
     if on_load:
         build = functools.partial(_run_rewrite, function)
-        graphs.on_load(lambda graph: nodes.rewrite(graph, op_types, lambda node, owner: build))
+        graphs.on_load(lambda graph: nodes.rewrite(graph, op_types, lambda node, body: build))
 
 
 def take_turns(when: Callable[[str], bool]) -> None:
@@ -176,6 +176,16 @@ def input_names(op_type: str) -> list[str]:
 def shape_of(value: Any) -> tf.TensorShape:
     """Of an input in a Call. An eager op may be given an array or nested lists in place of a tensor."""
     return tf.TensorShape(value.shape if hasattr(value, "shape") else np.shape(value))
+
+
+def value_of(value: Any) -> Any:
+    """Of an input, or None if only the run can tell."""
+    if not tf.is_tensor(value):
+        return value
+    # A Session may feed any tensor, even a constant, and `get_static_value` would forbid that.
+    if not tf.executing_eagerly() and not tf.inside_function():
+        return None
+    return tf.get_static_value(value)
 
 
 def _by_name(names_and_values: Sequence[Any] | None) -> dict[str, Any]:

@@ -8,10 +8,9 @@ import threading
 from typing import Any, Iterator
 
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 from tensorflow.python.ops import control_flow_util_v2
 
-from . import graphs, seams
+from . import graphs, registry, seams
 
 CPU = "/device:CPU:0"
 # The same device, spelled as no program spells it, so that a pin can be told from the program's own choice
@@ -56,21 +55,9 @@ def gpu_is_visible() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-@functools.lru_cache(maxsize=None)
 def gpu_kernels(op_type: str) -> list[Any]:
     """The KernelDefs that can serve the GPU: the plugin's, then those that TensorFlow has for any device."""
-    # An op of a library that the program has loaded since is not in the table.
-    registered = _kernels_by_op().get(op_type) or kernels.get_registered_kernels_for_op(op_type).kernel
-    return [kernel for device in ("GPU", "DEFAULT") for kernel in registered if kernel.device_type == device]
-
-
-@functools.lru_cache(maxsize=None)
-def _kernels_by_op() -> dict[str, list[Any]]:
-    """Asking for one op's kernels searches them all, and a model has a hundred types of op."""
-    by_op: dict[str, list[Any]] = {}
-    for kernel in kernels.get_all_registered_kernels().kernel:
-        by_op.setdefault(kernel.op, []).append(kernel)
-    return by_op
+    return registry.kernels_of(op_type, "GPU", "DEFAULT")
 
 
 @functools.lru_cache(maxsize=None)

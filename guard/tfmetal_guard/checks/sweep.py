@@ -8,8 +8,9 @@ import traceback
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import kernels, op_def_registry
+from tensorflow.python.framework import op_def_registry
 
+from .. import registry
 from . import cases
 from .cases.case import Case, Variable
 from .compare import TOLERANCE, difference
@@ -26,7 +27,7 @@ def compare_with_cpu(check_id: str) -> str:
     if not tf.config.list_logical_devices("GPU"):
         raise Skip("no GPU is in use")
     with tf.device(CPU):
-        chosen = [case for case in cases.of(check_id) if case.op in _gpu_ops()]
+        chosen = [case for case in cases.of(check_id) if registry.kernels_of(case.op, "GPU")]
     if not chosen:
         raise Skip("the plugin has none of these ops")
 
@@ -46,12 +47,6 @@ def compare_with_cpu(check_id: str) -> str:
     subject = ops.pop() if len(ops) == 1 else f"{len(ops)} ops"
     verdict = "fresh and rightly spread" if last_draws else "as on the CPU"
     return f"{verdict}: {subject}, in {len(chosen)} {'call' if len(chosen) == 1 else 'calls'}"
-
-
-@functools.lru_cache(maxsize=None)
-def _gpu_ops() -> set[str]:
-    """The ops that have a kernel on the GPU. That depends on the plugin's release, and on macOS."""
-    return {each.op for each in kernels.get_all_registered_kernels().kernel if each.device_type == "GPU"}
 
 
 def _judge(case: Case, last_draws: dict[str, Array]) -> None:

@@ -10,7 +10,9 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import kernels, op_def_registry
+from tensorflow.python.framework import op_def_registry
+
+from .. import registry
 
 CPU = "/device:CPU:0"
 GPU = "/device:GPU:0"
@@ -226,8 +228,8 @@ def float_types(node: Any) -> set[Any]:
 
 def has_kernel(node: Any, device_types: tuple[str, ...]) -> bool:
     """Whether this process has a kernel for the node and its types. The plugin registers Metal's as GPU."""
-    for kernel in _kernels(node.op):
-        if kernel.device_type in device_types and all(_allows(each, node) for each in kernel.constraint):
+    for kernel in registry.kernels_of(node.op, *device_types):
+        if all(_allows(each, node) for each in kernel.constraint):
             return True
     return False
 
@@ -236,8 +238,3 @@ def _allows(constraint: Any, node: Any) -> bool:
     allowed = constraint.allowed_values.list.type
     value = attribute(node, constraint.name)
     return not allowed or not value.type or value.type in allowed
-
-
-@functools.lru_cache(maxsize=None)
-def _kernels(op: str) -> list[Any]:
-    return list(kernels.get_registered_kernels_for_op(op).kernel)

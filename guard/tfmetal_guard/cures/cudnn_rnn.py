@@ -47,7 +47,7 @@ def install() -> None:
         # Keras 2 saves a fused version of a layer beside a standard one, and marks both like this.
         versions = [function for function in graph.library.function if "go_backwards" in function.attr]
         spare = graphs.reachable(graph, versions)
-        nodes.rewrite(graph, _FORWARD + _BACKWARD, functools.partial(_choose_for_node, graph, spare))
+        nodes.rewrite(graph, _FORWARD + _BACKWARD, functools.partial(_choose_for_node, spare))
 
     ops.rewrite(_FORWARD + _BACKWARD, unless_allowed)
     graphs.on_load(rewrite_stored)
@@ -171,22 +171,21 @@ def _backward(arguments: dict[str, Any], update_gate_first: bool) -> list[tf.Ten
 _BUILDS = {order: functools.partial(_build, update_gate_first=order) for order in (False, True)}
 
 
-def _choose_for_node(graph: Any, spare: set[str], node: Any, owner: Any) -> Any:
-    if owner is not None and owner.signature.name in spare:
+def _choose_for_node(spare: set[str], node: Any, body: nodes.Body) -> Any:
+    if body.function is not None and body.function.signature.name in spare:
         return None
     if "rnn_mode" not in node.attr or node.attr["rnn_mode"].s != b"gru":
         return _BUILDS[False]
-    return _BUILDS[_has_update_gate_first(node, graph.node if owner is None else owner.node_def)]
+    return _BUILDS[_has_update_gate_first(node, body)]
 
 
-def _has_update_gate_first(gru: Any, body: Any) -> bool:
+def _has_update_gate_first(gru: Any, body: nodes.Body) -> bool:
     """cuDNN has the reset gate first. Keras swaps its own order to that only in a build for CUDA."""
-    by_name = {node.name: node for node in body}
     source = gru.input[3]  # the parameters, joined from the pieces of Keras's kernel
-    node = by_name.get(source.partition(":")[0])
+    node = body.producer(source)
     while node is not None and node.op in ("ConcatV2", "Identity", "Reshape", "Transpose"):
         source = node.input[0]
-        node = by_name.get(source.partition(":")[0])
+        node = body.producer(source)
     if node is None or node.op != "Split":
         raise ValueError(
             "tfmetal guard: this model has a GRU that was exported for a GPU alone, and its graph does not "

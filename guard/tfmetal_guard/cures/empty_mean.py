@@ -16,7 +16,7 @@ CHECKS = ("empty-mean",)
 
 def apply() -> None:
     ops.rewrite(["Mean"], _mean_or_nan)
-    graphs.on_load(_cure_stored)
+    graphs.on_load(lambda graph: nodes.rewrite(graph, ["Mean"], _choose_for_stored))
 
 
 def _mean_or_nan(op_type: str, arguments: dict[str, Any]) -> Any:
@@ -26,11 +26,13 @@ def _mean_or_nan(op_type: str, arguments: dict[str, Any]) -> Any:
         return NotImplemented
     if not placement.has_gpu_kernel(op_type, numbers.dtype) or not numbers.dtype.is_floating:
         return NotImplemented
-    if not _may_be_empty(numbers.shape, tf.get_static_value(axes)):
+    if not _may_be_empty(numbers.shape, ops.value_of(axes)):
         return NotImplemented
 
     mean = tf.raw_ops.Mean(input=numbers, axis=axes, keep_dims=arguments["keep_dims"])
     shape = tf.shape(numbers)
+    # The addend is picked by a slice, whose bounds stay in the host's memory. A select would copy its
+    # condition to the GPU.
     with placement.on_cpu():
         has_numbers = tf.minimum(tf.reduce_min(shape), 1)
         start = tf.reshape(has_numbers, [1])
@@ -47,10 +49,6 @@ def _may_be_empty(shape: tf.TensorShape, axes: Any) -> bool:
     return any(not length for axis, length in enumerate(shape.as_list()) if axis in reduced)
 
 
-def _cure_stored(graph: Any) -> None:
-    def choose(mean: Any, owner: Any) -> nodes.Rewrite | None:
-        body = owner.node_def if owner else graph.node
-        shape = nodes.stored_shape(mean.input[0], body, owner)
-        return _mean_or_nan if _may_be_empty(shape, nodes.stored_value(mean.input[1], body)) else None
-
-    nodes.rewrite(graph, ["Mean"], choose)
+def _choose_for_stored(mean: Any, body: nodes.Body) -> nodes.Rewrite | None:
+    numbers, axes = mean.input[:2]
+    return _mean_or_nan if _may_be_empty(body.shape_of(numbers), body.value_of(axes)) else None

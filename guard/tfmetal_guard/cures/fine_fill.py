@@ -21,9 +21,7 @@ def _may_have_more_decimals(call: ops.Call) -> bool:
     if isinstance(value, (tf.Tensor, tf.Variable)):
         if value.dtype != tf.float32:  # the only type that the plugin fills
             return False
-        if not tf.executing_eagerly() and not tf.inside_function():  # a Session may feed any tensor
-            return True
-        value = tf.get_static_value(value)
+        value = ops.value_of(value)
     if value is None:  # it is computed as the graph runs
         return True
     number = np.asarray(value)

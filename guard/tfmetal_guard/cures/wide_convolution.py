@@ -27,7 +27,7 @@ def _has_wide_filter(call: ops.Call) -> bool:
 
 def _makes_wide_filter(call: ops.Call) -> bool:
     images, filter_sizes, gradient = call.inputs
-    known_sizes = tf.get_static_value(filter_sizes) if tf.is_tensor(filter_sizes) else filter_sizes
+    known_sizes = ops.value_of(filter_sizes)
     if known_sizes is not None:
         return any(size > _MOST_CHANNELS for size in known_sizes)
     axis = 1 if tf.compat.as_str(call.attribute("data_format") or "") == "NCHW" else 3

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import placement
+from .. import ops, placement
 from .context import may_fuse
 from .kernels import is_on
 
@@ -16,7 +16,7 @@ _MAX_RANK = 4
 def rewrite(op_type: str, arguments: dict[str, Any]) -> Any:
     """For the op hook. The bounds may be computed as the graph runs, as they are in a loop."""
     dy, shape, begin = arguments["dy"], arguments["shape"], arguments["begin"]
-    steps = tf.get_static_value(arguments["strides"])
+    steps = ops.value_of(arguments["strides"])
     if steps is None or (steps != 1).any() or arguments["new_axis_mask"]:
         return NotImplemented
     if dy.dtype != tf.float32 or dy.shape.rank is None or shape.dtype != tf.int32:

@@ -580,6 +580,10 @@ def empty_mean():
         for limit in map(tf.constant, (0.15, 9.0)):
             results.append(with_gradients(lambda x: function(x, limit))(tf.constant(values(4))))  # noqa: B023
     results.append(both_modes(lambda x: tf.reduce_mean(x, axis=-1), values(2, 0)))
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:  # which may feed a constant
+        axis = tf.constant(0)
+        mean = tf.reduce_mean(tf.compat.v1.placeholder_with_default(values(2, 0), [2, None]), axis)
+        results.append(session.run(mean, {axis: 1}))
     return [np.nan_to_num(each, nan=-7) for each in tf.nest.flatten(results)]
 
 
