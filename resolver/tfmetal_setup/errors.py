@@ -39,6 +39,10 @@ class NoStackError(SetupError):
     exit_status = 3
 
 
+class ConflictError(NoStackError):
+    """The packages do not fit one stack, and may fit another."""
+
+
 class InstallError(SetupError):
     """Installing failed."""
 

@@ -14,9 +14,10 @@ from support import HERE, snapshot, uv, versions
 from tfmetal_setup import InstallError, NoStackError, UsageError, add, create, environment, plan, settings
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.install import mirror, resolution
-from tfmetal_setup.install.backends.venv import first_that_resolves
+from tfmetal_setup.install.backends.venv import resolve_on_best_python
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.planning import request, requirements
+from tfmetal_setup.planning.choice import first_fitting
 from tfmetal_setup.util import wheels
 
 LOCK = toy.LOCKS["2.18"]
@@ -244,7 +245,7 @@ def test_a_freeze_gets_the_python_that_its_pins_have_wheels_for(index, monkeypat
 
     known = plan().matrix
     asked = request.read(settings.gather(packages=["compiled==1.0"]), HERE, known)
-    chosen, found = first_that_resolves(HERE, asked, known)
+    chosen, found = first_fitting(HERE, asked, known, resolve_on_best_python)
     assert (str(chosen.python), found.versions) == (older, {"compiled": "1.0"})
 
 

@@ -59,7 +59,7 @@ def path(path: Path) -> str:
 
 
 def headline(plan: Plan) -> str:
-    wanted = (*plan.matrix.distributions, *sorted(plan.matrix.plugins()), "keras")
+    wanted = (*plan.matrix.distributions, *sorted(plan.matrix.plugins), "keras")
     names = [name for name in wanted if name in plan.packages and "+empty" not in plan.packages[name]]
     parts = [f"{name} {plan.packages[name]}" for name in names]
     if plan.bridge:

@@ -17,7 +17,6 @@ from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.machine import detect
-from tfmetal_setup.matrix import bounds
 from tfmetal_setup.settings import Settings, StrPath
 from tfmetal_setup.util import logs
 
@@ -64,9 +63,7 @@ def remove(
         assert backend.current
         made = goal.receipt and replace(goal.receipt, added=tuple(sorted(set(goal.receipt.added) - names)))
         leaving = names | backend.current.orphans(names, wanted={*goal.stack, *(made.added if made else ())})
-        change = backend.diff(
-            replace(goal, remove=frozenset(leaving), unlisted=frozenset(names), receipt=made)
-        )
+        change = backend.diff(replace(goal, remove=leaving, unlisted=names, receipt=made))
         _require_unneeded(backend, change, names)
         return _finish(backend, change, log, verify=verify, dry_run=dry_run)
 
@@ -96,7 +93,7 @@ def _finish(backend: Backend, change: Change, log: Path, *, verify: bool, dry_ru
 
 def _require_removable(backend: Backend, goal: Goal, names: set[str]) -> None:
     for name in sorted(names - backend.listed()):
-        if name in {*goal.stack, *bounds.core(goal.matrix), guard.NAME}:
+        if name in {*goal.stack, *goal.matrix.core, guard.NAME}:
             hint = f"To change the stack, see: tfmetal-setup upgrade {shlex.quote(str(backend.root))} -h"
             raise UsageError("bad-request", f"{name} is part of the stack, which is never removed.", hint)
         if name not in goal.before:

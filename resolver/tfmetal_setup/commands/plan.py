@@ -8,7 +8,6 @@ from typing import Unpack
 from tfmetal_setup import matrix, settings
 from tfmetal_setup.errors import NoStackError, UsageError, reporting
 from tfmetal_setup.machine import Machine, describe
-from tfmetal_setup.matrix import bounds
 from tfmetal_setup.planning import request
 from tfmetal_setup.planning.choice import choose
 from tfmetal_setup.planning.plan import Plan
@@ -58,7 +57,7 @@ def _plan_for_project(path: StrPath, chosen: Settings, machine: Machine) -> Plan
     planned = backend.with_best_python(backend.plan())
 
     listed = PyProject(found.folder, project.read(found.file)).lines_at(DEPENDENCIES)
-    markers, of_the_stack = machine.markers(planned.python), {*bounds.core(planned.matrix), GUARD}
+    markers, of_the_stack = machine.markers(planned.python), {*planned.matrix.core, GUARD}
     own = [line for line in listed if line.name not in of_the_stack and line.applies(markers)]
     planned = replace(planned, wanted=replace(planned.wanted, lines=[*own, *planned.wanted.lines]))
     return planned.with_note(f"This is for the uv project in {found.folder}.")

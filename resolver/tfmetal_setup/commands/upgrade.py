@@ -8,7 +8,6 @@ from typing import Unpack
 from tfmetal_setup import settings
 from tfmetal_setup.commands.create import Creation, follow_plan, with_kernel
 from tfmetal_setup.environment import drift, receipt
-from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.environment.receipt import Receipt
 from tfmetal_setup.errors import NoStackError, UsageError
 from tfmetal_setup.install import backends
@@ -137,26 +136,15 @@ def _with_users_packages(goal: Goal, made: Receipt | None) -> Goal:
     """The user's packages stay, with what they need. All else becomes the lock's, or goes."""
     current, locked = goal.current, goal.stack
     assert current
-    matrix = goal.matrix
-    held = {
-        *bounds.held(matrix, goal.at, locked),
-        *bounds.core(matrix),
-        *matrix.foreign_plugins,
-        *matrix.held,
-    }
-    own = _users_own(current, made, goal) - held
+    matrix, versions = goal.matrix, current.versions
+    held = {*bounds.held(matrix, goal.at, locked), *matrix.core, *matrix.foreign_plugins, *matrix.held}
+    # In an environment that was made by hand, whatever the new lock names counts as TensorFlow's.
+    old_lock = made.packages if made else {name: versions[name] for name in versions.keys() & locked}
+    named = (versions.keys() & made.added) - locked.keys() if made else set()
+    own = (current.users_own(old_lock) | named) - held
     staying = current.with_needs(own, among=current.installed.keys() - locked.keys() - held)
-    stack = {name: current.versions[name] if name in staying else version for name, version in locked.items()}
+    stack = {name: versions[name] if name in staying else version for name, version in locked.items()}
     remove = (current.installed.keys() - staying - locked.keys()) | drift.find(current, locked).remove
-    goal = replace(goal, stack=stack, remove=frozenset(remove), refit=True)
+    goal = replace(goal, stack=stack, remove=remove, refit=True)
     # A locked package that the user moved must still suit the new TensorFlow.
     return replace(goal, check_needs=bool(goal.pins) and not own.isdisjoint(locked))
-
-
-def _users_own(current: Inventory, made: Receipt | None, goal: Goal) -> set[str]:
-    """What the user installed, built for themselves, or moved away from the old lock's version."""
-    versions = current.versions
-    if made is None:  # made by hand, where nothing tells TensorFlow's from the user's
-        return (versions.keys() - goal.stack.keys()) | current.local.keys()
-    moved = {name for name in versions if made.packages.get(name) != versions[name]}
-    return moved | current.local.keys() | ((versions.keys() & made.added) - goal.stack.keys())

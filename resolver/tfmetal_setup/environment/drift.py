@@ -12,8 +12,8 @@ from tfmetal_setup.matrix import Situation, bounds
 @dataclass(frozen=True)
 class Drift:
     reasons: tuple[str, ...]
-    remove: frozenset[str]  # first
-    install: frozenset[str]  # then, at the lock's version
+    remove: set[str]  # first
+    install: set[str]  # then, at the lock's version
 
 
 def find(inventory: Inventory, locked: Mapping[str, str]) -> Drift:
@@ -30,7 +30,7 @@ def find(inventory: Inventory, locked: Mapping[str, str]) -> Drift:
         for name in sorted(missing | moved)
     ]
 
-    core = installed.keys() & {*matrix.distributions, *matrix.plugins()}
+    core = installed.keys() & matrix.core
     intruders = core - locked.keys()
     reasons += [f"{name} {installed[name]} does not belong" for name in sorted(intruders)]
 
@@ -42,4 +42,4 @@ def find(inventory: Inventory, locked: Mapping[str, str]) -> Drift:
     # Distributions that share a folder take each other's files with them, so all of them go.
     remove = core if intruders or lost_files else set()
     install = missing | moved | (remove & locked.keys())
-    return Drift(tuple(reasons), frozenset(remove), frozenset(install))
+    return Drift(tuple(reasons), remove, install)

@@ -2,7 +2,7 @@
 
 import functools
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from packaging.markers import Marker
@@ -21,7 +21,7 @@ from tfmetal_setup.environment import (
 from tfmetal_setup.environment.needs import forbids
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.machine import Machine
-from tfmetal_setup.matrix import Bridge, Matrix, Situation, bounds
+from tfmetal_setup.matrix import Bridge, Matrix, Situation
 
 INSTALLERS = frozenset({"pip", "setuptools", "wheel"})  # nothing asks for them, and they always stay
 
@@ -120,10 +120,20 @@ class Inventory:
             unwanted -= staying
         return unwanted
 
+    def users_own(self, locked: Mapping[str, str]) -> set[str]:
+        """What the user installed, built for themselves, or moved away from this lock's version."""
+        added_or_moved = {name for name, version in self.versions.items() if locked.get(name) != version}
+        return (added_or_moved | self.local.keys()) - self.matrix.core
+
+    def asked_for(self, locked: Mapping[str, str]) -> list[str]:
+        """The user's own packages, less those that another of them brought in."""
+        own = self.users_own(locked)
+        return sorted(self.roots(own - locked.keys()) | (own & locked.keys()))
+
     def users_lines(self) -> dict[str, str]:
         """What to ask for in a new environment, by name. A private name stays off the public index."""
         matrix = self.matrix
-        implied = {*bounds.core(matrix), *matrix.foreign_plugins, *matrix.held, *INSTALLERS, "tfmetal-setup"}
+        implied = {*matrix.core, *matrix.foreign_plugins, *matrix.held, *INSTALLERS, "tfmetal-setup"}
         names = sorted(self.roots(self.installed) - implied - self.origins.keys())
         return {name: self.line_for(name) for name in names if not name.startswith("conda")}
 
@@ -152,7 +162,7 @@ class Inventory:
     @property
     def plugin(self) -> Distribution | None:
         """The plugin, if it is one that the matrix knows."""
-        names = sorted(self.installed.keys() & self.matrix.plugins())
+        names = sorted(self.installed.keys() & self.matrix.plugins)
         return self.installed[names[0]] if names else None
 
     @property

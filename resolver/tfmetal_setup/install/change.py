@@ -1,7 +1,7 @@
 """What a command will do to an environment. A dry run prints it, and `apply` executes it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,7 +10,6 @@ from tfmetal_setup.errors import NoStackError
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.resolution import Resolution
 from tfmetal_setup.install.transaction.project_files import ProjectEdit
-from tfmetal_setup.matrix import bounds
 from tfmetal_setup.matrix.cures import covers, is_cure
 from tfmetal_setup.util import addresses
 
@@ -22,7 +21,7 @@ class Change:
     goal: Goal
     resolved: Resolution = field(default_factory=Resolution)  # goes on top of the goal's pins
     stranded: Mapping[str, str] = field(default_factory=dict)  # installed packages that cannot stay, and why
-    built: frozenset[str] = frozenset()  # a project's own packages that have no version until then
+    built: Set[str] = frozenset()  # a project's own packages that have no version until then
     guard_step: Literal["keep", "install", "remove"] = "keep"
     edit: ProjectEdit | None = None
 
@@ -104,7 +103,7 @@ class Change:
         current = self.goal.current
         if current is None or bool(current.carried_plugin) != bool(self.goal.bridge):
             return False
-        return all(self.before.get(name) == self.after.get(name) for name in bounds.core(self.goal.matrix))
+        return all(self.before.get(name) == self.after.get(name) for name in self.goal.matrix.core)
 
     @functools.cached_property
     def added_cures(self) -> set[str]:
@@ -157,7 +156,7 @@ class Change:
 
     @property
     def moves_tensorflow(self) -> bool:
-        return not bounds.core(self.goal.matrix).isdisjoint({*self.installs, *self.uninstalls})
+        return not self.goal.matrix.core.isdisjoint({*self.installs, *self.uninstalls})
 
 
 def describe_guard(known: int, added: set[str]) -> str:

@@ -1,14 +1,14 @@
 """What a command wants an environment to hold. A backend turns that into a `Change`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tfmetal_setup.environment import Distribution, drift
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.environment.receipt import Receipt
-from tfmetal_setup.matrix import Bridge, Matrix, Situation, bounds
+from tfmetal_setup.matrix import Bridge, Matrix, Situation
 from tfmetal_setup.matrix.lock import Pin
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.requirements import Requirements
@@ -26,12 +26,12 @@ class Goal:
     plan: Plan | None = None  # None for a stack that was put together by hand
 
     current: Inventory | None = None
-    remove: frozenset[str] = frozenset()  # one that the stack has is installed again
-    unlisted: frozenset[str] = frozenset()  # those of them that the user wants gone from a project too
+    remove: Set[str] = frozenset()  # one that the stack has is installed again
+    unlisted: Set[str] = frozenset()  # those of them that the user wants gone from a project too
     interpreter: Path | None = None  # build a new environment in the folder, from this Python
     refit: bool = False  # move the installed packages that do not suit the stack
     check_needs: bool = False  # ask the resolver even with no package wanted, for TensorFlow's own needs
-    frozen: frozenset[str] = frozenset()  # another installer's packages, which are never moved or sought
+    frozen: Set[str] = frozenset()  # another installer's packages, which are never moved or sought
 
     receipt: Receipt | None = None  # None for an environment that is to have none
     notes: tuple[str, ...] = ()
@@ -88,7 +88,7 @@ class Goal:
         if not (self.current and self.is_rebuild):
             return {}
         locked = {pin.name for pin in self.lock if pin.version == self.stack.get(pin.name)}
-        own_builds = self.current.local.keys() - bounds.core(self.matrix) - self.frozen
+        own_builds = self.current.local.keys() - self.matrix.core - self.frozen
         return {name: each for name, each in self._surviving.items() if name not in locked - own_builds}
 
     @functools.cached_property

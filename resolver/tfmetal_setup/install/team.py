@@ -15,7 +15,7 @@ from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install import guard as guard_installer
 from tfmetal_setup.machine import PLATFORMS, WINDOWS, Device, Kind, Machine, Platform
-from tfmetal_setup.matrix import Bridge, Matrix, Situation, Stack, applying, bounds, lock, minor
+from tfmetal_setup.matrix import Bridge, Matrix, Situation, Stack, applying, lock, minor
 from tfmetal_setup.matrix.lock import Pin
 from tfmetal_setup.matrix.support import obstacle
 from tfmetal_setup.planning.choice import exactly
@@ -162,7 +162,7 @@ class Team:
 
     def core_and_caps(self, target: Target) -> list[str]:
         """The least that a project must ask for: TensorFlow, the plugin, and the bounds that they lack."""
-        exact = {*bounds.core(self.matrix), *_windows_needs(target.at.tensorflow)}
+        exact = {*self.matrix.core, *_windows_needs(target.at.tensorflow)}
         lines = [f"{name}=={version}" for name, version in target.packages.items() if name in exact]
         caps = applying(self.matrix.caps, target.at)
         return lines + [str(cap.require) for cap in caps if cap.name in target.packages]
@@ -224,7 +224,7 @@ def _targets(
 
 def like_linux(matrix: Matrix, linux: Target) -> Target:
     """Windows, at Linux's versions and without hashes. Its lock starts from this; a team may have none."""
-    versions = {name: version for name, version in linux.packages.items() if name not in matrix.plugins()}
+    versions = {name: version for name, version in linux.packages.items() if name not in matrix.plugins}
     for name, version in _windows_needs(linux.at.tensorflow).items():
         if name in matrix.distributions:  # it has the code, and the name `tensorflow` stands for it
             versions = {each: versions[each] for each in versions if each not in matrix.distributions}

@@ -300,13 +300,16 @@ class Matrix:
         build = stack.builds.get(machine.platform) if stack else None
         return build.bridge if build else None
 
-    def plugins(self) -> set[str]:
+    @functools.cached_property
+    def plugins(self) -> frozenset[str]:
         """The names of the plugins that any stack has."""
-        return set(self._plugins)
+        builds = [build for stack in self.stacks for build in stack.builds.values()]
+        return frozenset(build.plugin_name for build in builds if build.plugin)
 
     @functools.cached_property
-    def _plugins(self) -> set[str]:
-        return {build.plugin_name for stack in self.stacks for build in stack.builds.values() if build.plugin}
+    def core(self) -> frozenset[str]:
+        """Every name of TensorFlow and of its plugin."""
+        return self.plugins.union(self.distributions)
 
     def cures(self, at: Situation) -> set[str]:
         """Those that the guard chooses there."""

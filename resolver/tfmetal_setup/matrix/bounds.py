@@ -8,15 +8,10 @@ from packaging.utils import canonicalize_name
 from tfmetal_setup.matrix import Matrix, Situation, applying, parse_requirement
 
 
-def core(matrix: Matrix) -> set[str]:
-    """Every name of TensorFlow and of its plugin."""
-    return {*matrix.distributions, *matrix.plugins()}
-
-
 def held(matrix: Matrix, at: Situation, names: Iterable[str]) -> tuple[str, ...]:
     """Those of these packages that stay at their version."""
     capped = {cap.name for cap in applying(matrix.caps, at)}
-    fixed = {*core(matrix), *matrix.held, *capped}
+    fixed = {*matrix.core, *matrix.held, *capped}
     return tuple(name for name in names if name in fixed)
 
 
@@ -33,7 +28,7 @@ def constraints(matrix: Matrix, at: Situation, versions: Mapping[str, str]) -> l
             lines += [str(need) for need in addon.requirements(at.tensorflow) if need.specifier]
     if not at.gpu:
         # A plugin that came in with another package would have no guard, or would not load.
-        lines += [f"{name}<0" for name in sorted(matrix.plugins())]
+        lines += [f"{name}<0" for name in sorted(matrix.plugins)]
     return list(dict.fromkeys(lines))
 
 

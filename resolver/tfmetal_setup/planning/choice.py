@@ -9,16 +9,19 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from packaging.version import Version
 
-from tfmetal_setup.errors import NoStackError
+from tfmetal_setup.errors import ConflictError, NoStackError
 from tfmetal_setup.machine import Device, Machine
 from tfmetal_setup.matrix import Matrix, Stack, lock, minor
 from tfmetal_setup.matrix.support import gpu_stacks, obstacle, unavailable
 from tfmetal_setup.planning import fit
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.request import Request, python_objection, releases
+
+T = TypeVar("T")
 
 _STALE_AFTER = datetime.timedelta(days=183)
 
@@ -33,22 +36,24 @@ class _Candidate:
     distance: fit.Distance
 
 
-def choose(
-    machine: Machine, request: Request, matrix: Matrix, conflict: Callable[[Plan], str] | None = None
-) -> Plan:
-    """The best plan. `conflict` tries one out, and explains a misfit that the matrix does not know of."""
+def choose(machine: Machine, request: Request, matrix: Matrix) -> Plan:
+    """The best plan, as far as the matrix can tell."""
+    return first_fitting(machine, request, matrix, lambda plan: plan)
+
+
+def first_fitting(machine: Machine, request: Request, matrix: Matrix, attempt: Callable[[Plan], T]) -> T:
+    """Try the plans, the best first, until `attempt` raises no ConflictError. Returns what that made."""
     candidates = _candidates(machine, request, matrix)
     first_conflict = ""
-    while True:
-        if all(each.objections for each in candidates):
-            raise _no_stack(machine, request, matrix, candidates, first_conflict)
+    while not all(each.objections for each in candidates):
         plan = _plan(machine, request, matrix, candidates, first_conflict)
-        why = conflict(plan) if conflict else ""
-        if not why:
-            return plan
-        first_conflict = first_conflict or f"On {plan.stack.id}: {why}"
+        try:
+            return attempt(plan)
+        except ConflictError as error:
+            first_conflict = first_conflict or f"On {plan.stack.id}: {error.message}"
         tried = next(each for each in candidates if (each.stack, each.python) == (plan.stack, plan.python))
         tried.objections["packages"] = "the packages to add conflict with it"
+    raise _no_stack(machine, request, matrix, candidates, first_conflict)
 
 
 def exactly(

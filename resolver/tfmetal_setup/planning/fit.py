@@ -61,7 +61,7 @@ def misfits(
     wanted: Requirements, matrix: Matrix, at: Situation, locked: Versions
 ) -> Iterator[tuple[Line, str]]:
     """Each line that rules a stack out, with the reason."""
-    markers, core = at.machine.markers(at.python), bounds.core(matrix)
+    markers, core = at.machine.markers(at.python), matrix.core
     if all(line.name in core and line.name not in locked for line in wanted.binding):
         return  # as most plans do, which spares them the limits of every candidate
     limits = bounds.limits(matrix, at, locked)
@@ -145,7 +145,7 @@ def cautions(matrix: Matrix, at: Situation, lines: Iterable[Line]) -> list[str]:
 
 def remainder(wanted: Requirements, matrix: Matrix, at: Situation, locked: Versions) -> Requirements:
     """What is left to install on top of a lock. Every line that is not followed as written gets a note."""
-    markers, core = at.machine.markers(at.python), bounds.core(matrix)
+    markers, core = at.machine.markers(at.python), matrix.core
     left = replace(wanted, lines=[], constraints=[], optional=[], changes=list(wanted.changes))
     for bound in wanted.pythons:
         if not bound.admits(at.python):
@@ -208,7 +208,7 @@ def _take_locked(line: Line, left: Requirements, version: str, is_held: object) 
 
 
 def _about_core(line: Line, wanted: Requirements, matrix: Matrix, at: Situation, locked: Versions) -> str:
-    core = bounds.core(matrix)
+    core = matrix.core
     ours = " and ".join(f"{name}=={locked[name]}" for name in locked if name in core)
     is_met = line.name in locked and not line.url and locked[line.name] in line.versions
     change = f"{'answered' if is_met else 'replaced'} by the stack's {ours}"

@@ -142,7 +142,7 @@ def _filled_in(request: Request, machine: Machine, matrix: Matrix) -> Request:
         return _applying([line for line in lines if line.name in names], on, python)
 
     binding = [*wanted.lines, *(line for line in wanted.constraints if not line.keeps_out)]
-    plugins, because = matrix.plugins(), {}
+    plugins, because = matrix.plugins, {}
     tensorflow, keras, device = request.tensorflow, request.keras, request.device
     if not tensorflow:
         # Extras and groups may name it, unless they offer several, or one that has no stack.

@@ -11,7 +11,7 @@ from tfmetal_setup.faults import Finding
 from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.matrix import bounds, minor
+from tfmetal_setup.matrix import minor
 from tfmetal_setup.planning.choice import choose, exactly
 from tfmetal_setup.planning.request import Request
 
@@ -102,11 +102,11 @@ def _reinstalling(goal: Goal, due: list[Finding]) -> Goal:
     """The goal, with whatever must go before its TensorFlow and its plugin can work."""
     current, stack = goal.current, goal.stack
     assert current
-    plugins = current.installed.keys() & current.matrix.plugins()
+    plugins = current.installed.keys() & current.matrix.plugins
     tensorflows = {distribution.name for distribution in current.named_tensorflows}
 
     is_damaged = any(finding.id in _DAMAGED_FILES and finding.severity == "error" for finding in due)
-    moves = any(current.versions.get(name) != stack[name] for name in stack.keys() - current.matrix.plugins())
+    moves = any(current.versions.get(name) != stack[name] for name in stack.keys() - current.matrix.plugins)
     # TensorFlow's distributions share a folder, so one cannot leave without the others' files.
     remove = tensorflows | plugins if is_damaged or moves else plugins - stack.keys()
     if goal.at.plugin:
@@ -114,7 +114,7 @@ def _reinstalling(goal: Goal, due: list[Finding]) -> Goal:
     if not moves and not tensorflows.isdisjoint(current.conda_owned):
         # conda patches TensorFlow's bounds and renames what it needs, so an index cannot resolve it.
         stack = {name: version for name, version in stack.items() if name not in tensorflows}
-    return replace(goal, stack=stack, remove=frozenset(remove))
+    return replace(goal, stack=stack, remove=remove)
 
 
 def working_pair(current: Inventory, *, may_bridge: bool = True) -> Goal:
@@ -123,10 +123,8 @@ def working_pair(current: Inventory, *, may_bridge: bool = True) -> Goal:
     if at is None:
         return _pair_for(current, Request())
 
-    same_release, same_keras = (
-        Request(minor(at.tensorflow)),
-        Request(keras=current.matrix.keras_of(at.tensorflow)),
-    )
+    same_release = Request(minor(at.tensorflow))
+    same_keras = Request(keras=current.matrix.keras_of(at.tensorflow))
     if not current.tensorflows:  # only a shim, so there is no code to keep
         with contextlib.suppress(NoStackError):
             return _pair_for(current, same_release)
@@ -144,7 +142,7 @@ def working_pair(current: Inventory, *, may_bridge: bool = True) -> Goal:
         return None
 
     if goal := on_gpu(same_release):
-        its_plugin = {name: goal.stack[name] for name in goal.stack.keys() & current.matrix.plugins()}
+        its_plugin = {name: goal.stack[name] for name in goal.stack.keys() & current.matrix.plugins}
         return replace(goal, at=replace(goal.at, tensorflow=at.tensorflow), stack=tensorflow | its_plugin)
     if plugin is None:
         return as_it_is
@@ -157,7 +155,7 @@ def working_pair(current: Inventory, *, may_bridge: bool = True) -> Goal:
 def _pair_for(current: Inventory, request: Request) -> Goal:
     """The TensorFlow and the plugin of the best stack for the environment's Python."""
     plan = choose(current.machine, replace(request, python=current.env.version), current.matrix)
-    stack = {name: version for name, version in plan.packages.items() if name in bounds.core(plan.matrix)}
+    stack = {name: version for name, version in plan.packages.items() if name in plan.matrix.core}
     return Goal(matrix=current.matrix, at=plan.situation, stack=stack, current=current)
 
 

@@ -23,13 +23,6 @@ from tfmetal_setup.util import addresses
 from tfmetal_setup.util.files import write_lines
 
 
-def own_packages(inventory: Inventory, plan: Plan) -> list[str]:
-    """Those that the user added or moved, and that no other of them brought in."""
-    locked, core = plan.packages, bounds.core(plan.matrix)
-    moved = {name for name in locked if inventory.versions.get(name, locked[name]) != locked[name]}
-    return sorted((inventory.roots(inventory.installed.keys() - locked.keys() - core) | moved) - core)
-
-
 @dataclass(frozen=True)
 class Pinner:
     inventory: Inventory
@@ -53,9 +46,9 @@ class Pinner:
 
     @functools.cached_property
     def _roots(self) -> set[str]:
-        names = set(own_packages(self.inventory, self.plan))
+        names = set(self.inventory.asked_for(self.plan.packages))
         for name in self.inventory.local:  # it may not be there to read, so its needs are asked for instead
-            names |= self.inventory.needs_of(name) - bounds.core(self.plan.matrix) - self.plan.packages.keys()
+            names |= self.inventory.needs_of(name) - self.plan.matrix.core - self.plan.packages.keys()
         return names & self.releases.keys()
 
     def _is_older(self, target: Target) -> bool:
@@ -80,7 +73,7 @@ class Pinner:
     def _from_metadata(self, roots: set[str], target: Target) -> dict[str, str]:
         """The target's lock, with these packages and their needs as installed. Empty if that will not do."""
         inventory, matrix = self.inventory, self.plan.matrix
-        core, limits = bounds.core(matrix), bounds.limits(matrix, target.at, target.packages)
+        core, limits = matrix.core, bounds.limits(matrix, target.at, target.packages)
         versions = {name: version for name, version in target.packages.items() if name not in inventory.local}
         versions |= {name: self.releases[name].version for name in roots}
         unread = list(roots)
@@ -103,7 +96,7 @@ class Pinner:
     def _resolve(self, roots: set[str], target: Target) -> list[Pin]:
         """These packages, with whatever they need on the target."""
         inventory, matrix, releases = self.inventory, self.plan.matrix, self.releases
-        core, is_older = bounds.core(matrix), self._is_older(target)
+        core, is_older = matrix.core, self._is_older(target)
         private = {name: release.file_for(target) for name, release in releases.items() if release.origin}
         # Any release will do beside an older TensorFlow, and a private one is named by its address.
         exact = {} if is_older else {name: releases[name].version for name in roots - private.keys()}

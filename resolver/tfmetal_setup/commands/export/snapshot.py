@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from tfmetal_setup.commands.export.pins import Pinner, own_packages
+from tfmetal_setup.commands.export.pins import Pinner
 from tfmetal_setup.commands.export.releases import EMPTY, look_up
 from tfmetal_setup.environment import needs, origins, receipt
 from tfmetal_setup.environment.inventory import Inventory
@@ -35,7 +35,7 @@ _WHEEL_TAGS = {
 def requirement_lines(inventory: Inventory, plan: Plan) -> list[str]:
     """The user's own packages, for a project's file. Its manager works out what they need."""
     lines = []
-    for name in own_packages(inventory, plan):
+    for name in inventory.asked_for(plan.packages):
         if name in inventory.local or name in inventory.origins:
             logger.warning("%s is not from the main index, so add it to the project yourself", name)
         else:

@@ -9,9 +9,8 @@ from typing import Any
 from packaging.version import Version
 
 from tfmetal_setup.environment import Environment, drift, guard, receipt
-from tfmetal_setup.environment.inventory import INSTALLERS
 from tfmetal_setup.environment.receipt import Receipt
-from tfmetal_setup.errors import NoStackError
+from tfmetal_setup.errors import ConflictError, NoStackError
 from tfmetal_setup.install import carrying, project, uv
 from tfmetal_setup.install.backends.base import Backend
 from tfmetal_setup.install.change import Change
@@ -21,13 +20,12 @@ from tfmetal_setup.install.project import draft, locking, old_form, packages, st
 from tfmetal_setup.install.project.draft import Draft
 from tfmetal_setup.install.project.lockfile import Lockfile
 from tfmetal_setup.install.project.pyproject import CONSTRAINTS, FILE, GROUP, PyProject, parse, pinned_python
-from tfmetal_setup.install.resolution import ConflictError
 from tfmetal_setup.install.team import Gpus, Team, gpus_for, stack_on
 from tfmetal_setup.matrix import Stack, bounds, minor
 from tfmetal_setup.matrix.lock import Pin
 from tfmetal_setup.planning import fit
 from tfmetal_setup.planning import request as requests
-from tfmetal_setup.planning.choice import choose
+from tfmetal_setup.planning.choice import first_fitting
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.request import Request
 from tfmetal_setup.planning.requirements import GUARD, Line, Requirements, asks
@@ -64,11 +62,10 @@ class UvProject(Backend):
             chosen = replace(chosen, tensorflow=here.id if is_bound else None)
         else:
             # A stack that the user names frees the project's line for TensorFlow, or is refused by it later.
-            left_out = {GUARD, *(bounds.core(self.matrix) if chosen.tensorflow else ())}
+            left_out = {GUARD, *(self.matrix.core if chosen.tensorflow else ())}
             old = old_form.lines_in(self.pyproject, self.matrix)
-            own.lines = [
-                line for line in self.pyproject.lines if line.name not in left_out and line.text not in old
-            ]
+            users = [line for line in self.pyproject.lines if line.text not in old]
+            own.lines = [line for line in users if line.name not in left_out]
             own.constraints = [line for line in self.pyproject.constraints if line.text not in old]
             own.last_locked = self._last_locked()
         stays_on_cpu = self._written and self._written[1] == "none" and not chosen.device
@@ -80,39 +77,31 @@ class UvProject(Backend):
         chosen = replace(chosen, requirements=others, extras=chosen.extras if others else ())
         request = requests.read(chosen, self.machine, self.matrix, own)
         if stays_on_cpu:
-            request.because["device"] = (
-                f"the stack in {file} has no plugin (upgrade --device gpu gives it one)"
-            )
+            why = f"the stack in {file} has no plugin (upgrade --device gpu gives it one)"
+            request.because["device"] = why
         return request
 
     def as_installed(self) -> Goal:
         request, at = self.request, self.current.situation if self.current else None
         has = self.matrix.stack(minor(at.tensorflow)) if at and not self._written else None
-        if (
-            at
-            and has
-            and self.machine.platform in has.builds
-            and (has.plugin_on(self.machine.platform) or not at.gpu)
-        ):
-            request = replace(request, tensorflow=has.id)
+        build = has.builds.get(self.machine.platform) if has else None
+        if at and build and (build.plugin_version or not at.gpu):
+            request = replace(request, tensorflow=minor(at.tensorflow))
         return self.goal_for(self.with_best_python(self.plan(request)), request)
 
     def first_fitting(self, *, afresh: bool) -> Change:
         """uv is the judge of what fits, since only it knows all of a project's settings."""
-        conflicts: dict[str, str] = {}
-        changes = []
+        conflicts: dict[str, ConflictError] = {}
 
-        def conflict(plan: Plan) -> str:
+        def attempt(plan: Plan) -> Change:
             if plan.stack.id not in conflicts:  # a lock covers every Python, so one try is enough
-                goal = self.goal_for(self.with_best_python(plan), self.request, afresh=afresh)
                 try:
-                    changes.append(self.diff(goal))
+                    return self.diff(self.goal_for(self.with_best_python(plan), self.request, afresh=afresh))
                 except ConflictError as error:
-                    conflicts[plan.stack.id] = error.message
-            return conflicts.get(plan.stack.id, "")
+                    conflicts[plan.stack.id] = error
+            raise conflicts[plan.stack.id]
 
-        choose(self.machine, self.request, self.matrix, conflict)
-        return changes[0]
+        return first_fitting(self.machine, self.request, self.matrix, attempt)
 
     def listed(self) -> set[str]:
         own = self.pyproject
@@ -120,7 +109,7 @@ class UvProject(Backend):
 
     def as_planned(self, change: Change) -> Plan:
         plan, after = super().as_planned(change), change.after
-        names = sorted({*plan.packages, *bounds.core(self.matrix)} & after.keys())
+        names = sorted({*plan.packages, *self.matrix.core} & after.keys())
         return replace(plan, pins=tuple(Pin(name, after[name], ()) for name in names))
 
     def other_stack(self, plan: Plan) -> str:
@@ -175,9 +164,8 @@ class UvProject(Backend):
         if self._written is None:
             return plan.stack, gpus
         written, written_gpus = self._written
-        stays = (
-            stack_on(self.machine.platform, self.matrix, written) == plan.stack and not self.chosen.tensorflow
-        )
+        here = stack_on(self.machine.platform, self.matrix, written)
+        stays = here == plan.stack and not self.chosen.tensorflow
         return written if stays else plan.stack, "all" if written_gpus == "all" and gpus != "none" else gpus
 
     def _text(self, name: str) -> str:
@@ -212,17 +200,12 @@ class UvProject(Backend):
     def _diff(self, goal: Goal, team: Team) -> Change:
         plan = goal.plan
         assert plan
-        other = [
-            line
-            for line in self.request.packages.lines
-            if fit.is_other_tensorflow(line, self.matrix, goal.at)
-        ]
+        asked = self.request.packages.lines
+        other = [line for line in asked if fit.is_other_tensorflow(line, self.matrix, goal.at)]
         if other and not self.chosen.tensorflow:
-            message = (
-                f"Nothing was changed: {asks(other[:1])}, and {self.pyproject.file} has {plan.stack.id}."
-            )
+            clash = f"{asks(other[:1])}, and {self.pyproject.file} has {plan.stack.id}"
             hint = "To move the project to another TensorFlow, use `upgrade` with --tensorflow."
-            raise NoStackError("conflict", message, hint)
+            raise NoStackError("conflict", f"Nothing was changed: {clash}.", hint)
         added = packages.to_add(self.pyproject, plan)
         # By its real path, which outlives the environment if uv finds that unfit.
         python = probe(goal.interpreter or self.root / "bin" / "python")
@@ -259,7 +242,7 @@ class UvProject(Backend):
     def _change(self, goal: Goal, steps: list[dict[str, str]], locked: Lockfile, wheel: Wheel) -> Change:
         """The project's packages are the stack, and those that were installed by hand are carried along."""
         assert goal.receipt
-        before, core = goal.before, bounds.core(self.matrix)
+        before, core = goal.before, self.matrix.core
         steps = [step for step in steps if step["action"].endswith("installed")]
         arriving = {step["name"]: step.get("version") for step in steps if step["action"] != "uninstalled"}
         arriving.pop(GUARD, None)
@@ -270,45 +253,34 @@ class UvProject(Backend):
             if known := version or versions.get(name) or before.get(name):
                 synced[name] = known
 
-        remove = self._left_over(synced, locked) | (
-            (goal.remove | goal.unlisted) & before.keys() - synced.keys()
-        )
+        remove = (goal.remove | goal.unlisted | core) & before.keys() - synced.keys()
         # The copy is at another path, so uv would install every package from the disk again.
         remove |= {name for name in arriving.keys() - locked.on_disk if before.get(name) == synced.get(name)}
+        if self.current:  # what only the old lock or the old TensorFlow needed
+            remove |= self.current.orphans(self._old_lock.names | core, wanted=locked.names | core)
         if self.current and not goal.is_rebuild:
             remove |= drift.find(self.current, synced).remove
+
         held = {name: synced[name] for name in bounds.held(self.matrix, goal.at, synced)}
         # How the stack was asked for does not count, since the project's file now says which it is.
         made = replace(goal.receipt, request=Request(), packages=held, added=(), added_digest="")
-        change = carrying.resolve(
-            replace(
-                goal,
-                stack=synced,
-                lock=tuple(Pin(name, version, ()) for name, version in synced.items()),
-                packages=Requirements(changes=goal.packages.changes),
-                remove=frozenset(remove | (core & before.keys() - synced.keys())),
-                frozen=frozenset(synced),
-                refit=True,
-                check_needs=False,
-                receipt=made,
-            )
+        goal = replace(
+            goal,
+            stack=synced,
+            lock=tuple(Pin(name, version, ()) for name, version in synced.items()),
+            packages=Requirements(changes=goal.packages.changes),
+            remove=remove,
+            frozen=synced.keys(),
+            refit=True,
+            check_needs=False,
+            receipt=made,
         )
-        change = replace(change, built=frozenset(arriving.keys() - synced.keys()))
+        change = replace(carrying.resolve(goal), built=arriving.keys() - synced.keys())
         env = self.current.env if self.current and not (goal.is_rebuild or change.moves_tensorflow) else None
-        has_guard = (
-            env and env.versions().get(guard.NAME) == wheel.version and guard.is_installed(env.site_packages)
-        )
-        return change if has_guard else replace(change, guard_step="install")
-
-    def _left_over(self, synced: dict[str, str], locked: Lockfile) -> set[str]:
-        """What only the old lock or the old TensorFlow needed, and no package that was installed by hand."""
-        current = self.current
-        if current is None:
-            return set()
-        of_tensorflow = current.with_needs(current.installed.keys() & bounds.core(self.matrix))
-        unlocked = (self._old_lock.names | of_tensorflow) - locked.names
-        by_hand = current.installed.keys() - unlocked - synced.keys() - bounds.core(self.matrix)
-        return (current.installed.keys() & unlocked) - current.with_needs(by_hand) - INSTALLERS
+        has_this_guard = env and env.versions().get(guard.NAME) == wheel.version
+        if env and has_this_guard and guard.is_installed(env.site_packages):
+            return change
+        return replace(change, guard_step="install")
 
     def _losses(self, team: Team) -> list[str]:
         """What the edit does not give the teammates on other platforms."""

@@ -6,20 +6,18 @@ from dataclasses import replace
 
 from tfmetal_setup.environment import Environment, conda, find, guard, needs
 from tfmetal_setup.environment.inventory import Inventory
-from tfmetal_setup.errors import CheckError, NoStackError, UsageError
+from tfmetal_setup.errors import CheckError, ConflictError, NoStackError, UsageError
 from tfmetal_setup.install import carrying, resolution, uv
 from tfmetal_setup.install import guard as guard_installer
 from tfmetal_setup.install.backends.base import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.install.resolution import ConflictError, Resolution
-from tfmetal_setup.machine import Machine
-from tfmetal_setup.matrix import Matrix, bounds
+from tfmetal_setup.install.resolution import Resolution
+from tfmetal_setup.matrix import bounds
 from tfmetal_setup.planning import request as requests
-from tfmetal_setup.planning.choice import choose
+from tfmetal_setup.planning.choice import first_fitting
 from tfmetal_setup.planning.fit import on_top_of
 from tfmetal_setup.planning.plan import Plan
-from tfmetal_setup.planning.request import Request
 from tfmetal_setup.util.logs import logger
 
 
@@ -39,7 +37,7 @@ class Venv(Backend):
         return Goal(matrix=self.matrix, at=at, stack=stack, packages=wanted, current=current, receipt=made)
 
     def first_fitting(self, *, afresh: bool) -> Change:
-        plan, resolved = first_that_resolves(self.machine, self.request, self.matrix)
+        plan, resolved = first_fitting(self.machine, self.request, self.matrix, resolve_on_best_python)
         goal = self.goal_for(plan, self.request, afresh=True)
         if goal.at.python != plan.python:  # that Python could not be had
             return self.diff(goal)
@@ -62,31 +60,23 @@ class Venv(Backend):
     def _stack_that_fits(self, current: Inventory, goal: Goal) -> str:
         """The `create` command for a stack that the packages fit, with the installed ones if it can."""
         logger.info("Looking for a stack that fits")
-        asked = {line.name for line in goal.packages.lines}
-        installed = [
-            line for name, line in current.users_lines().items() if name not in {*asked, *goal.stack}
-        ]
-        for others in dict.fromkeys([tuple(installed), ()]):
-            packages = (*self.chosen.packages, *others)
-            chosen = replace(
-                self.chosen, tensorflow=None, keras=None, python=None, device=None, packages=packages
-            )
+        named = {*goal.stack, *(line.name for line in goal.packages.lines)}
+        installed = tuple(line for name, line in current.users_lines().items() if name not in named)
+        for others in dict.fromkeys([installed, ()]):
+            chosen = replace(self.chosen, tensorflow=None, keras=None, python=None, device=None)
+            chosen = replace(chosen, packages=chosen.packages + others)
             with contextlib.suppress(NoStackError, UsageError):
                 request = requests.read(chosen, self.machine, self.matrix)
-                plan, _ = first_that_resolves(self.machine, request, self.matrix)
-                options = {"with": packages, "requirements": chosen.requirements}
+                plan, _ = first_fitting(self.machine, request, self.matrix, resolve_on_best_python)
+                words = ["tfmetal-setup", "create", f"{self.root}-{plan.stack.id}"]
+                words += ["--tensorflow", plan.stack.id, "--python", str(plan.python)]
+                options = {"with": chosen.packages, "requirements": chosen.requirements}
                 options |= {"extra": chosen.extras, "without": chosen.without}
-                words = [
-                    f"{self.root}-{plan.stack.id}",
-                    "--tensorflow",
-                    plan.stack.id,
-                    "--python",
-                    str(plan.python),
-                ]
                 words += [f"--{option}={value}" for option, values in options.items() for value in values]
                 which = "your packages too" if others else "only these"
-                command = f"tfmetal-setup create {shlex.join(words)}"
-                return f"For a new environment with {which}, on the {plan.device.upper()}: {command}"
+                return (
+                    f"For a new environment with {which}, on the {plan.device.upper()}: {shlex.join(words)}"
+                )
         return "No stack fits these packages. Loosen their versions, or keep them apart from TensorFlow."
 
     def install(self, change: Change, env: Environment) -> None:
@@ -113,7 +103,7 @@ class Conda(Venv):
             if names := sorted(owned[name] for name in goal.remove if name in owned):
                 hint = f"Run: {conda.command('remove', self.root, names)}"
                 raise UsageError("bad-target", f"conda installed {', '.join(names)}.", hint)
-            return super().diff(replace(goal, frozen=frozenset(owned)))
+            return super().diff(replace(goal, frozen=owned.keys()))
 
         change = super().diff(goal)
         versions, leaving = change.resolved.versions, change.goal.remove
@@ -146,25 +136,8 @@ def _with_guard(change: Change) -> Change:
     return change
 
 
-def first_that_resolves(machine: Machine, request: Request, matrix: Matrix) -> tuple[Plan, Resolution]:
-    """The best plan on which the wanted packages resolve, with their resolution."""
-    found: list[tuple[Plan, Resolution]] = []
-
-    def conflict(plan: Plan) -> str:
-        for candidate in _pythons_to_try(plan):
-            try:
-                found.append((candidate, resolution.resolve(Goal.of(candidate))))
-                return ""
-            except ConflictError as error:
-                why = error.message
-        return why
-
-    choose(machine, request, matrix, conflict)
-    return found[0]
-
-
-def _pythons_to_try(plan: Plan) -> list[Plan]:
-    """The plan, after the same on another of its Pythons if that has wheels for more of the pinned packages.
+def resolve_on_best_python(plan: Plan) -> tuple[Plan, Resolution]:
+    """Another of the plan's Pythons comes first if it has wheels for more of the pinned packages.
 
     A freeze does not say which Python it was made on, and an old release seldom compiles on a newer one.
     """
@@ -174,7 +147,9 @@ def _pythons_to_try(plan: Plan) -> list[Plan]:
         if to_build[python] == 0:
             break
     best = min(to_build, key=lambda python: to_build[python], default=plan.python)
-    if best == plan.python:
-        return [plan]
-    note = f"It takes Python {best}, because some pinned packages have no wheel for {plan.python}."
-    return [plan.on(*dict.fromkeys([best, *plan.pythons])).with_note(note), plan]
+    if best != plan.python:
+        note = f"It takes Python {best}, because some pinned packages have no wheel for {plan.python}."
+        other = plan.on(*dict.fromkeys([best, *plan.pythons])).with_note(note)
+        with contextlib.suppress(ConflictError):
+            return other, resolution.resolve(Goal.of(other))
+    return plan, resolution.resolve(Goal.of(plan))

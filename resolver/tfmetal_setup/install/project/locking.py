@@ -5,13 +5,12 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tfmetal_setup.environment.needs import forbids
-from tfmetal_setup.errors import UsageError
+from tfmetal_setup.errors import ConflictError, UsageError
 from tfmetal_setup.install import uv
 from tfmetal_setup.install.project import stack
 from tfmetal_setup.install.project.draft import Draft
 from tfmetal_setup.install.project.lockfile import Lockfile
 from tfmetal_setup.install.project.pyproject import CONSTRAINTS, FILE
-from tfmetal_setup.install.resolution import ConflictError
 from tfmetal_setup.install.team import Target, Team
 from tfmetal_setup.matrix import bounds, parse_requirement
 from tfmetal_setup.matrix.lock import Pin, platform_marker
@@ -41,7 +40,7 @@ def lock(draft: Draft, team: Team, old: Lockfile) -> Lockfile:
             is_broken = forbids(need, new.versions(target.markers, need.name))
             if (
                 is_broken
-                and need.name not in team.matrix.plugins()
+                and need.name not in team.matrix.plugins
                 and new.is_asked_for(need.name, target.markers)
             ):
                 unmet[str(need)].append(target.platform)
@@ -78,7 +77,7 @@ def _preferences(draft: Draft, team: Team, old: Lockfile) -> list[str]:
         return []
     is_new_stack = any(name.startswith("tfmetal_guard") for name in changed)
     bounded = {line.name for line in (*project.lines, *project.constraints) if line.versions}
-    left_out = (old.names - set(team.matrix.held)) | bounds.core(team.matrix) | bounded
+    left_out = (old.names - set(team.matrix.held)) | team.matrix.core | bounded
 
     def preferred(target: Target) -> Target:
         versions = target.packages | ({} if is_new_stack else old.versions(target.markers, *team.matrix.held))

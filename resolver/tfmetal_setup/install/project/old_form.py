@@ -24,7 +24,7 @@ def written(project: PyProject, matrix: Matrix) -> tuple[Stack, Gpus] | None:
     stack = matrix.stack(minor(pins[0])) if pins and is_in(project) else None
     if stack is None:
         return None
-    plugins = [line for line in project.lines if line.name in matrix.plugins()]
+    plugins = [line for line in project.lines if line.name in matrix.plugins]
     if not plugins:
         return stack, "none" if any(build.plugin for build in stack.builds.values()) else "apple-silicon"
     on_intel = Machine("intel").markers(stack.pythons[-1])
@@ -36,7 +36,7 @@ def lines_in(project: PyProject, matrix: Matrix) -> set[str]:
     """The project's lines and constraints that are part of this form, and not the user's."""
     if not is_in(project):
         return set()
-    core, held, rules = {*bounds.core(matrix), GUARD}, fit.may_be_held(matrix), bounds.every_bound(matrix)
+    core, held, rules = {*matrix.core, GUARD}, fit.may_be_held(matrix), bounds.every_bound(matrix)
     rules |= {f"{name}<0" for name in core}
     lines = [*project.lines_at(DEPENDENCIES), *project.lines_at(_GROUP)]
     ours = {line.text for line in lines if line.name in core}
@@ -49,7 +49,7 @@ def remove(draft: Draft, matrix: Matrix) -> None:
     project = draft.pyproject
     if not is_in(project):
         return
-    ours, core = lines_in(project, matrix), {*bounds.core(matrix), GUARD}
+    ours, core = lines_in(project, matrix), {*matrix.core, GUARD}
     for keys in (DEPENDENCIES, _GROUP, CONSTRAINTS):
         draft.drop(keys, lambda line: line.text in ours)
     draft.drop(_OVERRIDES, lambda line: line.name in core or "never" in line.text)

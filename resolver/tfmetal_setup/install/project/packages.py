@@ -25,7 +25,7 @@ def to_add(project: PyProject, plan: Plan) -> list[str]:
     if asked.sources or any(line.hashes for line in asked.lines):
         message = f"{project.file} cannot take index options or hashes from another file."
         raise UsageError("bad-requirements", message, "Add those packages with `uv add`, then leave out -r.")
-    markers, core = plan.machine.markers(plan.python), bounds.core(matrix)
+    markers, core = plan.machine.markers(plan.python), matrix.core
     for_others = [line for line in asked.lines if not line.applies(markers)]
     lines = [line for line in (*plan.wanted.lines, *for_others) if line.name not in core]
 

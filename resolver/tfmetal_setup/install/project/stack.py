@@ -10,7 +10,7 @@ from dataclasses import replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from tfmetal_setup.errors import NoStackError, UsageError
+from tfmetal_setup.errors import ConflictError, NoStackError, UsageError
 from tfmetal_setup.install import guard
 from tfmetal_setup.install.project import old_form
 from tfmetal_setup.install.project.draft import Draft
@@ -23,7 +23,6 @@ from tfmetal_setup.install.project.pyproject import (
     PyProject,
     cannot_use,
 )
-from tfmetal_setup.install.resolution import ConflictError
 from tfmetal_setup.install.team import Gpus, Target, Team
 from tfmetal_setup.matrix import Matrix, Stack, bounds
 from tfmetal_setup.matrix.lock import Pin, platform_marker
@@ -76,7 +75,7 @@ def _extra(stack: Stack, gpus: Gpus) -> str:
 
 
 def _about_the_stack(project: PyProject, matrix: Matrix) -> list[Line]:
-    names = {*bounds.core(matrix), *fit.may_be_held(matrix), *(addon.name for addon in matrix.addons)}
+    names = {*matrix.core, *fit.may_be_held(matrix), *(addon.name for addon in matrix.addons)}
     return [line for line in (*project.lines, *project.constraints) if line.name in names]
 
 
@@ -88,7 +87,7 @@ def _against(team: Team, target: Target, lines: Sequence[Line]) -> list[Line]:
     for name in limits.keys() & {"tensorflow", "tensorflow-cpu", *target.packages}:
         limits[name] = SpecifierSet(f"=={at.tensorflow}")
     if at.plugin:
-        limits |= dict.fromkeys(matrix.plugins(), SpecifierSet(f"=={at.plugin}"))
+        limits |= dict.fromkeys(matrix.plugins, SpecifierSet(f"=={at.plugin}"))
     core = set(limits)
     if team.is_older(target):
         limits |= {name: each for name, each in bounds.limits(matrix, at, {}).items() if str(each) != "<0"}
@@ -110,7 +109,7 @@ def _require_fit(project: PyProject, team: Team, plan: Plan, *, can_overrule: bo
             hint = f"Change that in the file, or overrule it: --tensorflow {plan.stack.id}"
         raise NoStackError("conflict", f"Nothing was changed: {'; '.join(problems)}, and {stack}.", hint)
 
-    plugins = [line for line in project.lines if line.name in team.matrix.plugins()]
+    plugins = [line for line in project.lines if line.name in team.matrix.plugins]
     if plugins and "gpu" not in team.devices.values():
         message = f"{asks(plugins[:1])}, and this stack runs without the plugin."
         # Another stack may have the plugin, unless the user asked for the CPU.
@@ -139,7 +138,7 @@ def _limit_python(draft: Draft, pythons: Sequence[Version], named: Version | Non
 
 def _loosen(draft: Draft, team: Team) -> None:
     """Free the lines of `dependencies` that rule the stack out, for a user who named that stack."""
-    core, targets = bounds.core(team.matrix), [each for each in team.targets if not team.is_older(each)]
+    core, targets = team.matrix.core, [each for each in team.targets if not team.is_older(each)]
     for line in draft.pyproject.lines_at(DEPENDENCIES):
         if line.name not in core:
             continue
@@ -198,9 +197,9 @@ def _put_guard(draft: Draft, team: Team, wheel: guard.Wheel) -> None:
     elif project.uses_group and project.get(*UV, "default-groups") != "all":
         draft.extend((*UV, "default-groups"), [GROUP])
 
-    lists_plugin = any(line.name in team.matrix.plugins() for line in project.lines)
+    lists_plugin = any(line.name in team.matrix.plugins for line in project.lines)
     if project.uses_group or (lists_plugin and (project.members or project.get("dependency-groups"))):
-        for plugin in sorted(team.matrix.plugins()):
+        for plugin in sorted(team.matrix.plugins):
             _tie(draft, plugin, pin)
     if project.uses_group and not project.get(*UV):  # both of uv's tables are new, so they stay in one block
         draft.write(FILE, draft.read(FILE).replace("]\n\n[tool.uv.sources]", "]\n[tool.uv.sources]"))

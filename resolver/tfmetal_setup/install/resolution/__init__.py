@@ -8,6 +8,5 @@ result.py   its answer, and how to install that
 
 from tfmetal_setup.install.resolution.resolve import count_without_wheels, resolve, unavailable
 from tfmetal_setup.install.resolution.result import Resolution
-from tfmetal_setup.install.resolution.solver import ConflictError
 
-__all__ = ["ConflictError", "Resolution", "count_without_wheels", "resolve", "unavailable"]
+__all__ = ["Resolution", "count_without_wheels", "resolve", "unavailable"]

@@ -12,11 +12,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tfmetal_setup.environment import needs
-from tfmetal_setup.errors import InstallError
+from tfmetal_setup.errors import ConflictError, InstallError
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.install.resolution.result import Resolution
-from tfmetal_setup.install.resolution.solver import ConflictError, Solver, pins
+from tfmetal_setup.install.resolution.solver import Solver, pins
 from tfmetal_setup.matrix import bounds, lock, minor
 from tfmetal_setup.planning import requirements
 from tfmetal_setup.planning.fit import cautions, objection
@@ -138,7 +138,7 @@ def _pose(
 ) -> tuple[Solver, list[str], list[str]]:
     """The solver to ask, the requirements to ask it for, and the bounds on them."""
     matrix, at = goal.matrix, goal.situation
-    core_names = bounds.core(matrix)
+    core_names = matrix.core
     core = {name: version for name, version in goal.stack.items() if name in core_names}
     asked = {name for name, _ in named}
     from_paths = {name for name, line in named if line.url or not line.name}
@@ -175,7 +175,7 @@ def _reach(goal: Goal, name: str, solver: Solver) -> str:
 
 def _locked_names(goal: Goal) -> set[str]:
     """The names in this TensorFlow's lock. In a hand-made environment, `goal.stack` has private ones too."""
-    names = {*bounds.core(goal.matrix), *goal.matrix.held}
+    names = {*goal.matrix.core, *goal.matrix.held}
     if stack := goal.matrix.stack(minor(goal.at.tensorflow)):
         names.update(lock.applying(lock.read(goal.matrix, stack), goal.at.machine, goal.at.python))
     return names

@@ -10,7 +10,7 @@ from typing import Any
 import tomlkit
 from packaging.utils import canonicalize_name
 
-from tfmetal_setup.errors import NoStackError, UsageError
+from tfmetal_setup.errors import ConflictError, UsageError
 from tfmetal_setup.install import uv
 from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.install.resolution.result import Resolution
@@ -29,10 +29,6 @@ _NO_RELEASE = re.compile(
 )
 _ASKED_FOR = re.compile(r"you require (?P<name>[\w.-]+)")
 _INDEX_FAILED = re.compile(r"\b40[13] |network was disabled")
-
-
-class ConflictError(NoStackError):
-    """The packages do not fit the stack."""
 
 
 @dataclass(frozen=True, kw_only=True)
