@@ -86,5 +86,5 @@ def test_a_deleted_current_folder_is_named(cwd):
 
 def test_a_shortened_value_shows_no_secret():
     with pytest.raises(api.UsageError) as caught:
-        api.plan(packages=f"{'a' * 200} @ https://user:{toy.PASSWORD}@host")
+        api.plan(device=f"{'a' * 200} @ https://user:{toy.PASSWORD}@host")
     assert toy.PASSWORD[-5:] not in caught.value.message

@@ -64,10 +64,15 @@ def test_a_released_receipt_opens_and_is_written_back_whole(cwd, folder):
     assert {key: rewritten[key] for key in stored} == stored
 
 
+def test_a_record_of_origins_with_a_later_releases_key_still_names_the_private_packages(cwd):
+    Path(origins.NAME).write_text(json.dumps({"origins": {"acme": "--find-links file:///w"}, "later": 1}))
+    assert origins.read(cwd).origins == {"acme": "--find-links file:///w"}
+
+
 def test_released_records_of_origins_and_of_written_files_open():
     env = GOLDEN / "0.3.0/env"
-    assert origins.read(env) == {"acme": "--extra-index-url http://127.0.0.1:39113/simple"}
-    assert origins.read(env, "markers") == {"toy": 'python_version >= "3"'}
+    assert origins.read(env).origins == {"acme": "--extra-index-url http://127.0.0.1:39113/simple"}
+    assert origins.read(env).markers == {"toy": 'python_version >= "3"'}
     assert "bin/activate" in ownership.written(env)
     env = GOLDEN / "0.2.0/env"
     assert ownership.is_replaceable(env, ownership.CONSTRAINTS, ownership.written(env))

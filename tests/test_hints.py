@@ -370,9 +370,6 @@ def a_mistaken_request(user):
     assert "toy" in user.follow(refused("plan", "list.txt")).stdout
     user.follow(refused("plan", "-r", "list.txt", "--without", "tyo"))
     user.follow(refused("plan", "--macos", "10.15", "--chip", "intel"))
-    cli("create", ENV)
-    user.follow(refused("export", "--format", "constraints"), FILE="export.txt")
-    assert "tensorflow==2.18.1" in Path("export.txt").read_text()
 
 
 @story

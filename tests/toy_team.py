@@ -14,7 +14,7 @@ from uv import find_uv_bin
 import toy
 from support import HERE, uv
 from tfmetal_setup import CheckError
-from tfmetal_setup.environment.proof import Check
+from tfmetal_setup.environment.receipt import Check
 from tfmetal_setup.machine import PLATFORMS
 from tfmetal_setup.matrix import lock
 from tfmetal_setup.util import wheels
@@ -72,13 +72,13 @@ def fake_checks(monkeypatch):
     checks = SimpleNamespace(runs=0, fail=False, meanwhile=lambda: None)
     passed = (Check("sort", "pass", "toy"),)
 
-    def prove(env, matrix, at, log, way_out, **options):
+    def prove(env, goal, failure_hint, **options):
         checks.runs += 1
         checks.options = options
         checks.meanwhile()
         if checks.fail:
-            raise CheckError("checks-failed", "It failed.", way_out)
-        return SimpleNamespace(checks=passed, hold=None)
+            raise CheckError("checks-failed", "It failed.", failure_hint)
+        return passed, None
 
     monkeypatch.setattr("tfmetal_setup.install.apply.prove", prove)
     monkeypatch.setattr(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import platformdirs
 
@@ -18,12 +18,12 @@ from tfmetal_setup.util import files, schema
 from tfmetal_setup.util.logs import logger
 
 StrPath = str | os.PathLike[str]
-T = TypeVar("T")
 
 MAX_SECONDS = 7 * 24 * 60 * 60
 
 _MAX_VERSION_OR_PATH = 4000
 _PREFIX = "TFMETAL_SETUP_"
+_LISTS = ("packages", "requirements", "extras", "without")
 _VARIABLES = ("tensorflow", "keras", "python", "device", "matrix")
 # Our table's name as a header or a key, in any of TOML's spellings, and with the common slip of `_`.
 _TABLE_NAME = re.compile(rb"""(?m)(\btool\s*\.\s*["']?|^[ \t]*["']?)tfmetal[-_]setup["']?\s*[\].=](?!=)""")
@@ -74,17 +74,6 @@ def user_config() -> Path:
     return platformdirs.user_config_path("tfmetal-setup") / "config.toml"
 
 
-def check_choice(name: str, value: T, choices: Sequence[T]) -> T:
-    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
-        raise _bad_argument(name, value, f"one of {', '.join(map(repr, choices))}")
-    return value
-
-
-def check_device(value: Literal["auto", "gpu", "cpu"]) -> Literal["auto", "gpu", "cpu"]:
-    check_choice("device", value, ("auto", "gpu", "cpu"))
-    return value
-
-
 def check_flags(**flags: object) -> None:
     """Refuse text such as "false", which would count as true. None counts as false."""
     for name, value in flags.items():
@@ -121,19 +110,14 @@ def _bad_argument(name: str, value: object, expected: str) -> UsageError:
 
 
 def _from_arguments(options: Mapping[str, object]) -> dict[str, Any]:
+    """They are checked as the values in a settings file are."""
     table: dict[str, object] = {}
     for name, value in options.items():
-        if isinstance(value, list | tuple):
-            if value:
-                table[name] = [_plain(item) for item in value]
-        elif value is not None:
-            table[name] = _plain(value)
+        if name in _LISTS and value is not None:
+            value = list(check_texts(name, value)) or None
+        if value is not None:
+            table[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
     return _checked(table, "the arguments", Path())
-
-
-def _plain(value: object) -> object:
-    """A value as a settings file would give it."""
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _from_variables() -> dict[str, Any]:

@@ -116,7 +116,7 @@ def _requiring_no_failure(cures: Collection[str]) -> Iterator[None]:
 
 def _require_most_kernels(plugin: Version, ops_run: set[str]) -> None:
     """The rest are those that a cure moves to the CPU, and those that the sweep cannot compare."""
-    registered = {kernel.op for kernel in kernels.registered(plugin)}
+    registered = {kernel["op"] for kernel in kernels.registered(plugin)}
     if len(ops_run) < _LEAST_SHARE_RUN * len(registered):
         raise AuditError(f"These never reached the emulator: {', '.join(sorted(registered - ops_run))}")
 

@@ -19,7 +19,7 @@ from audits.posing import posing
 from tfmetal_setup.checks.ids import GATING, STARTUP
 from tfmetal_setup.checks.runner import run_checks
 from tfmetal_setup.environment import Environment, find
-from tfmetal_setup.environment.proof import Check
+from tfmetal_setup.environment.receipt import Check
 from tfmetal_setup.install import bytecode, pythons, uv
 from tfmetal_setup.machine import detect
 from tfmetal_setup.matrix import Matrix, Stack, lock

@@ -7,7 +7,7 @@ import pytest
 
 from support import DENSE_RELU, cli, cli_json, needs_standin, run_python
 from tfmetal_setup import environment
-from tfmetal_setup.checks import report
+from tfmetal_setup.checks import verification
 from tfmetal_setup.environment import receipt
 from tfmetal_setup.install import guard
 
@@ -98,5 +98,6 @@ def test_a_report_names_no_one():
     text = f"dlopen({root}/lib/x.so) by {getpass.getuser()}: "
     text += f"'/Users/alice/w.h5', {Path.home()}/tax/a.py on /device:GPU:0"
     assert (
-        report.anonymous(text, root) == "dlopen(ENV/lib/x.so) by ...: '.../w.h5', .../a.py on /device:GPU:0"
+        verification.anonymous(text, root)
+        == "dlopen(ENV/lib/x.so) by ...: '.../w.h5', .../a.py on /device:GPU:0"
     )

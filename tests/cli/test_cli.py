@@ -140,7 +140,7 @@ def test_the_checks_run_unless_they_are_turned_off(name):
     assert parsed(name, *arguments, "--no-verify")["verify"] is False
 
 
-@pytest.mark.parametrize("device", ["GPU", "metal", None, 1])
+@pytest.mark.parametrize("device", ["GPU", "metal", 1])
 def test_python_refuses_a_device_that_the_command_line_would(device):
     with pytest.raises(tfmetal_setup.UsageError, match="device"):
         tfmetal_setup.verify(sys.prefix, device=device)

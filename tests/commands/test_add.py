@@ -1,3 +1,4 @@
+import json
 import shlex
 import subprocess
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 
 import toy
 from support import HERE, cli, cli_json, run_python, snapshot, versions
-from tfmetal_setup import NoStackError, add, create, plan
+from tfmetal_setup import NoStackError, add, create, plan, upgrade
 from tfmetal_setup.install import resolution
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.util import process
@@ -215,3 +216,11 @@ def test_a_kernel_runs_a_tensorflow_cell_and_takes_no_other_kernels_name(cwd, mo
     assert (
         process.run([second.python, "-c", KERNEL, first.kernel]).stdout.splitlines()[-1] == f"{first.path} 3"
     )
+
+    # An upgrade renews our label, and leaves the user's.
+    file = cwd / "jupyter/kernels/my-env/kernel.json"
+    spec = json.loads(file.read_text())
+    for old, new in (("TensorFlow 2.9 (My Env)", spec["display_name"]), ("Thesis", "Thesis")):
+        file.write_text(json.dumps(spec | {"display_name": old}))
+        assert upgrade(first.path, verify=False).kernel == "my-env"
+        assert json.loads(file.read_text()) == spec | {"display_name": new}

@@ -119,7 +119,7 @@ def test_a_cpu_export_has_no_plugin_and_a_guard_only_for_distutils(cwd):
 
 def test_only_an_earlier_export_is_overwritten(cwd):
     Path("r.txt").write_text("pandas\n")
-    with pytest.raises(UsageError, match="not an earlier export"):
+    with pytest.raises(UsageError, match="can be renewed"):
         export("r.txt", **MAC)
     assert {file.name: file.read_text() for file in cwd.iterdir()} == {"r.txt": "pandas\n"}
     export("r.txt", force=True)
@@ -144,19 +144,17 @@ def test_an_edit_is_never_lost(cwd, ending):
     assert file.read_text() == f"# ours\n{first}pandas"
 
 
-def test_an_export_of_the_first_release_is_set_aside_since_an_edit_would_not_show(cwd, caplog):
+def test_an_export_without_a_checksum_is_not_overwritten_since_an_edit_would_not_show(cwd):
     old = "# Written by tfmetal-setup: TensorFlow 2.18.1, for Python 3.9 to 3.12.\nnumpy==2.0.2\npandas\n"
     Path("r.txt").write_text(old)
-    Path("r.txt.old").write_text("something else")
-    export("r.txt")
-    assert (Path("r.txt.old").read_text(), Path("r.txt.old1").read_text()) == ("something else", old)
-    assert "r.txt.old1" in caplog.text
+    with pytest.raises(UsageError, match="can be renewed"):
+        export("r.txt")
+    assert Path("r.txt").read_text() == old
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"format": "constraints"}, "without the guard"),
         ({"format": "conda"}, "format"),
         ({"format": "poetry", "output": "pyproject.toml"}, "no output file"),
         ({"output": "missing/r.txt"}, "no folder"),

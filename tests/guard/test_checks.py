@@ -16,7 +16,7 @@ from tfmetal_setup.util.process import clean_environment
 
 pytestmark = [pytest.mark.slow, needs_standin]
 
-OPS = sorted({kernel.op for release in kernels.releases() for kernel in kernels.registered(release)})
+OPS = sorted({kernel["op"] for release in kernels.releases() for kernel in kernels.registered(release)})
 ACTIVATIONS = ["Relu", "Relu6", "Elu", "LeakyRelu", "Sigmoid", "Tanh"]
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from packaging import tags
 
 import toy
 from support import HERE, snapshot, uv, versions
@@ -182,6 +183,16 @@ def test_an_extra_index_without_this_machines_wheel_does_not_hide_the_main_one(i
     with toy.Index({"plot-1.0-cp27-cp27m-win32.whl": b"not needed"}) as extra:
         monkeypatch.setenv("PIP_EXTRA_INDEX_URL", extra.url)
         assert resolve("plot==1.0") == {"plot": "1.0"}
+
+
+def test_a_private_source_package_does_not_lose_to_a_strangers_compiled_wheel(index, cwd, monkeypatch):
+    with zipfile.ZipFile(cwd / "source.zip", "w") as archive:
+        archive.writestr("acme-2.0/PKG-INFO", "Metadata-Version: 2.2\nName: acme\nVersion: 2.0\n")
+    platform = next(tag.platform for tag in tags.sys_tags())
+    index.files.update([wheels.build("acme", "1.0", {}, platform)])
+    with toy.Index({"acme-2.0.zip": (cwd / "source.zip").read_bytes()}) as private:
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", private.url)
+        assert resolve("acme") == {"acme": "2.0"}
 
 
 def test_what_only_conda_has_is_left_out_aloud(index, caplog):

@@ -18,17 +18,17 @@ from tfmetal_setup.matrix import kernels
         ("0.8.0", "MatMul", "bfloat16", False),
         ("0.5.0", "RngReadAndSkip", None, False),
         ("0.5.1", "RngReadAndSkip", None, True),
-        ("9.0", "MatMul", None, None),
+        ("9.0", "MatMul", None, False),
     ],
 )
 def test_has_kernel(plugin, op, dtype, expected):
     assert kernels.has_kernel(plugin, op, dtype) is expected
 
 
-def test_an_older_macos_has_fewer_kernels():
-    assert kernels.has_kernel("1.2.0", "StatelessRandomUniformV2", macos=Version("13.0"))
-    assert not kernels.has_kernel("1.2.0", "StatelessRandomUniformV2", macos=Version("12.7"))
-    assert kernels.has_kernel("1.2.0", "CudnnRNNV3", macos=Version("12.7"))
+def test_some_kernels_need_a_newer_macos():
+    oldest = {row["op"]: row["macos"] for row in kernels.registered("1.2.0")}
+    assert Version(oldest["StatelessRandomUniformV2"]) == Version("13")
+    assert not oldest["CudnnRNNV3"]
 
 
 def test_every_plugin_of_the_matrix_has_a_table():

@@ -9,10 +9,11 @@ from packaging.version import Version
 
 from support import MATRIX
 from tfmetal_setup import NoStackError, UsageError, plan
+from tfmetal_setup.errors import ConflictError
 from tfmetal_setup.machine import Machine, describe
 from tfmetal_setup.matrix import NoGpu, When
 from tfmetal_setup.planning import requirements
-from tfmetal_setup.planning.choice import choose, exactly
+from tfmetal_setup.planning.choice import choose, exactly, first_fitting
 from tfmetal_setup.planning.request import Request, releases
 
 
@@ -194,9 +195,11 @@ def test_the_reason_for_the_cpu_is_the_true_one(cwd, macos, chip, options, cause
 
 
 def test_a_conflict_that_costs_the_gpu_is_given_as_the_reason():
-    def conflict(each):
-        return "acme needs protobuf 6" if each.device == "gpu" else ""
+    def attempt(each):
+        if each.device == "gpu":
+            raise ConflictError("conflict", "acme needs protobuf 6", "")
+        return each
 
-    found = choose(describe("15", "M1"), Request(">=2.19"), MATRIX, conflict)
+    found = first_fitting(describe("15", "M1"), Request(">=2.19"), MATRIX, attempt)
     assert found.device == "cpu"
     assert "On 2.19: acme needs protobuf 6" in found.reason

@@ -76,10 +76,10 @@ def _describe(plugin):
         raise ValueError(f"There is no kernel table for plugin {plugin}.")
     rows = [
         {
-            "op": kernel.op,
-            "types": kernel.types,
-            "host_memory": kernel.host_memory,
-            "needs_new_macos": kernel.macos is not None,
+            "op": kernel["op"],
+            "types": dict(each.split("=") for each in kernel["types"].split()),
+            "host_memory": kernel["host_memory"].split(),
+            "needs_new_macos": bool(kernel["macos"]),
         }
         for kernel in table
     ]

@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,22 +35,18 @@ class Ended(Exception):
     """The process has ended and has no more messages. The text says how it ended."""
 
 
+@dataclass
 class Child:
-    """A running command. `output` is the end of what it has printed."""
+    """A running command."""
 
-    def __init__(
-        self,
-        process: "subprocess.Popen[bytes]",
-        messages: BinaryIO,
-        printed: BinaryIO,
-        on_line: Callable[[str], None],
-    ) -> None:
-        self.process = process
-        self.output = ""
-        self._messages = messages
-        self._printed = printed
-        self._on_line = on_line
-        self._unfinished_line = ""
+    process: "subprocess.Popen[bytes]"
+    _messages: BinaryIO
+    _printed: BinaryIO
+    _on_line: Callable[[str], None]
+    output: str = ""  # the end of what it has printed
+    _unfinished_line: str = ""
+
+    def __post_init__(self) -> None:
         # A progress bar's carriage returns become line ends.
         utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._decoder = io.IncrementalNewlineDecoder(utf8, translate=True)

@@ -7,11 +7,11 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from tfmetal_setup.checks.ids import FULL, GATING, STARTUP
 from tfmetal_setup.checks.launcher import Child, Ended, Message, launch
-from tfmetal_setup.environment.proof import Check
+from tfmetal_setup.environment.receipt import Check
+from tfmetal_setup.machine import Device
 from tfmetal_setup.redaction import redact
 from tfmetal_setup.util.logs import logger
 
@@ -23,14 +23,14 @@ _SLOW_IMPORT_SECONDS = 15  # between reminders that TensorFlow is still being im
 class Outcome:
     """The checks on the `device` that the environment ended on, and any that cost it the GPU."""
 
-    device: Literal["gpu", "cpu"]
+    device: Device
     checks: tuple[Check, ...]
     gpu_checks: tuple[Check, ...] = ()
 
 
 def run_checks(
     python: Path,
-    device: Literal["gpu", "cpu"],
+    device: Device,
     *,
     full: bool = False,
     timeout: float | None = None,
@@ -57,16 +57,12 @@ def run_checks(
     return tuple(check for check in checks if check.id in wanted or check.status == "fail")
 
 
-def check_and_cure(
-    python: Path, device: Literal["gpu", "cpu"], *, may_hold: bool, timeout: float | None = None
-) -> Outcome:
+def check_and_cure(python: Path, device: Device, *, may_hold: bool, timeout: float | None = None) -> Outcome:
     """Run the checks, cure what fails and record the proof. `may_hold` allows the CPU as the last cure."""
     return _check(python, device, ["--fix"] if may_hold else ["--fix", "--no-hold"], timeout)
 
 
-def _check(
-    python: Path, device: Literal["gpu", "cpu"], arguments: Sequence[str], timeout: float | None
-) -> Outcome:
+def _check(python: Path, device: Device, arguments: Sequence[str], timeout: float | None) -> Outcome:
     """As each check ends, a DEBUG record is logged with the attributes `done` and `total`."""
     logger.info("Checking TensorFlow on the %s", device.upper())
     options = [f"--device={device}", f"--timeout={timeout}"] if timeout else [f"--device={device}"]
@@ -115,6 +111,6 @@ def _as_checks(results: Sequence[Message]) -> tuple[Check, ...]:
     return tuple(checks)
 
 
-def _not_started(device: Literal["gpu", "cpu"], cause: str, output: str = "") -> Outcome:
+def _not_started(device: Device, cause: str, output: str = "") -> Outcome:
     skipped = [Check(check_id, "skip", "the import check failed") for check_id in (*STARTUP[1:], *GATING)]
     return Outcome(device, (Check("import", "fail", cause, output=redact(output)), *skipped))

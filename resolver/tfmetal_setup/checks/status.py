@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from tfmetal_setup.checks.launcher import Ended, launch
+from tfmetal_setup.util import schema
 
 _TIMEOUT = 30  # seconds; TensorFlow is not imported
 
@@ -30,10 +31,4 @@ def read(python: Path) -> Status:
             answer = child.receive(_TIMEOUT)
     except (Ended, OSError):
         return Status()
-    return Status(
-        device=answer["device"],
-        why=answer["why"],
-        added=tuple(answer["added"]),
-        fused=tuple(answer["fused"]),
-        is_proved=answer["is_proved"],
-    )
+    return schema.load_known(Status, answer)

@@ -21,7 +21,7 @@ from tfmetal_setup.cli.output import say, show
 @click.argument("env", type=click.Path(readable=False), required=False)
 @click.option(
     "--format",
-    metavar="[requirements|pyproject|poetry|pipenv]",  # the API checks it, and says what to use instead
+    type=click.Choice(["requirements", "pyproject", "poetry", "pipenv"]),
     default="requirements",
     show_default=True,
 )

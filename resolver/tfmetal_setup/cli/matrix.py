@@ -84,7 +84,7 @@ def _evidence_text(evidence: Evidence) -> str:
 def _as_json(listing: Listing) -> to_json.Data:
     return {
         "updated": listing.updated,
-        "machine": to_json.machine(listing.machine),
+        "machine": listing.machine,
         "stacks": [_stack_json(listed) for listed in listing.stacks],
     }
 
@@ -108,6 +108,6 @@ def _stack_json(listed: ListedStack) -> to_json.Data:
         "pythons": stack.pythons,
         "builds": builds,
         "note": stack.note,
-        "evidence": {platform: to_json.evidence(found) for platform, found in listed.evidence.items()},
+        "evidence": listed.evidence,
         "from_this_chip_and_macos": listed.reported_here,
     }

@@ -81,7 +81,7 @@ def _as_data(plan: api.Plan) -> to_json.Data:
     from_here = {"from_this_chip_and_macos": evidence.from_like(plan.machine)}
     return {
         **to_json.plan(plan),
-        "evidence": to_json.evidence(evidence) | from_here,
+        "evidence": vars(evidence) | from_here,
         "rejected": plan.rejected,
         "cures": plan.cures,
         "faults": [{"id": fault.id, "note": fault.note, "cures": fault.cures} for fault in plan.faults],

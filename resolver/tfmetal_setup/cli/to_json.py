@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tfmetal_setup import Diagnosis, Plan, Result, SetupError
-    from tfmetal_setup.checks.verification import Hold
-    from tfmetal_setup.machine import Machine
-    from tfmetal_setup.matrix.evidence import Evidence
+    from tfmetal_setup.install.prove import Hold
 
 Data = dict[str, Any]
 
@@ -21,15 +19,10 @@ def default(value: object) -> Data | str:
     return str(value)
 
 
-def machine(value: Machine) -> Data:
-    keys = ("kind", "macos", "chip", "gpu", "virtual", "rosetta", "described")
-    return {key: getattr(value, key) for key in keys}
-
-
 def plan(value: Plan) -> Data:
     stack = {"id": value.stack.id, "device": value.device, "python": value.python, "packages": value.packages}
     return {
-        "machine": machine(value.machine),
+        "machine": value.machine,
         "stack": stack,
         "reason": value.reason,
         "notes": value.notes,
@@ -40,10 +33,6 @@ def plan(value: Plan) -> Data:
 
 def result(value: Result | Diagnosis) -> Data:
     return {key: getattr(value, key) for key in ("path", "changes", "checks", "set_aside")}
-
-
-def evidence(value: Evidence) -> Data:
-    return {"levels": value.levels, "reports": value.reports}
 
 
 def hold(value: Hold | None) -> Data | None:

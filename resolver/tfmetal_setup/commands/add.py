@@ -4,7 +4,6 @@ import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
@@ -35,15 +34,11 @@ def add(
     """Install packages under the stack's pins. On any failure the environment is as it was."""
     settings.check_flags(verify=verify, dry_run=dry_run)
     chosen = settings.given(
-        packages=settings.check_texts("packages", packages),
-        requirements=settings.check_texts("requirements", requirements),
-        extras=settings.check_texts("extras", extras),
-        without=settings.check_texts("without", without),
-        matrix=matrix,
+        packages=packages, requirements=requirements, extras=extras, without=without, matrix=matrix
     )
-    with _opened("add", path, chosen, dry_run=dry_run) as (backend, log):
+    with _opened("add", path, chosen, dry_run=dry_run) as backend:
         change = backend.diff_or_suggest(backend.as_installed())
-        return _finish(backend, change, log, verify=verify, dry_run=dry_run)
+        return _finish(backend, change, verify=verify, dry_run=dry_run)
 
 
 def remove(
@@ -57,7 +52,7 @@ def remove(
     """Uninstall packages, with what only they needed. The stack stays."""
     settings.check_flags(verify=verify, dry_run=dry_run)
     names: set[str] = {canonicalize_name(name) for name in settings.check_texts("packages", packages)}
-    with _opened("remove", path, settings.given(matrix=matrix), dry_run=dry_run) as (backend, log):
+    with _opened("remove", path, settings.given(matrix=matrix), dry_run=dry_run) as backend:
         goal = backend.as_installed()
         _require_removable(backend, goal, names)
         assert backend.current
@@ -65,30 +60,28 @@ def remove(
         leaving = names | backend.current.orphans(names, wanted={*goal.stack, *(made.added if made else ())})
         change = backend.diff(replace(goal, remove=leaving, unlisted=names, receipt=made))
         _require_unneeded(backend, change, names)
-        return _finish(backend, change, log, verify=verify, dry_run=dry_run)
+        return _finish(backend, change, verify=verify, dry_run=dry_run)
 
 
 @contextlib.contextmanager
-def _opened(
-    command: str, path: StrPath, chosen: Settings, *, dry_run: bool
-) -> Iterator[tuple[Backend, Path]]:
-    """An environment whose packages may be changed, and the log."""
-    with logs.recording(command) as log, backends.opened(path, chosen, detect(), dry_run=dry_run) as backend:
+def _opened(command: str, path: StrPath, chosen: Settings, *, dry_run: bool) -> Iterator[Backend]:
+    """An environment whose packages may be changed."""
+    with logs.recording(command), backends.opened(path, chosen, detect(), dry_run=dry_run) as backend:
         assert backend.current
         backend.current.env.require_changeable("Make a separate one: tfmetal-setup create myenv")
         if reasons := backend.receipt and drift.find(backend.current, backend.receipt.packages).reasons:
             message = f"The environment no longer matches its lock: {'; '.join(reasons)}."
             hint = f"Repair it first: tfmetal-setup doctor {shlex.quote(str(backend.root))} --fix"
             raise CheckError("drift", message, hint)
-        yield backend, log
+        yield backend
 
 
-def _finish(backend: Backend, change: Change, log: Path, *, verify: bool, dry_run: bool) -> Result:
+def _finish(backend: Backend, change: Change, *, verify: bool, dry_run: bool) -> Result:
     change.require_none_stranded("They were installed by hand. Remove them, or add them to the project.")
     if dry_run:
         return preview(backend, change)
     hint = "The environment is as it was. To change it all the same, use --no-verify."
-    return apply(backend, change, log, "quick" if verify else "none", failure_hint=hint)
+    return apply(backend, change, "quick" if verify else "none", failure_hint=hint)
 
 
 def _require_removable(backend: Backend, goal: Goal, names: set[str]) -> None:
@@ -97,9 +90,8 @@ def _require_removable(backend: Backend, goal: Goal, names: set[str]) -> None:
             hint = f"To change the stack, see: tfmetal-setup upgrade {shlex.quote(str(backend.root))} -h"
             raise UsageError("bad-request", f"{name} is part of the stack, which is never removed.", hint)
         if name not in goal.before:
-            raise UsageError(
-                "no-package", f"{name} is not installed in {backend.root}.", "Check its spelling."
-            )
+            message = f"{name} is not installed in {backend.root}."
+            raise UsageError("no-package", message, "Check its spelling.")
 
 
 def _require_unneeded(backend: Backend, change: Change, names: set[str]) -> None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tfmetal_setup import machine, settings
-from tfmetal_setup.checks import launcher, report, status
+from tfmetal_setup.checks import launcher, status
+from tfmetal_setup.checks.verification import anonymous, relevant_versions
 from tfmetal_setup.environment import Environment, guard
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install import transaction
@@ -27,7 +28,6 @@ TIE = 1.1  # times closer than this ratio are within the noise
 
 _MIN_TURNS = 3
 _SWITCHES = ("TFMETAL_GUARD", "TFMETAL_FUSE")  # the bench times both sides of these itself
-_REPORTED = ("tensorflow", "tensorflow-macos", "tensorflow-cpu", "tensorflow-metal", "keras", "tf-keras")
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,8 @@ def measure(
             _take_turns(trainers.values(), deadline)
         rows.append(_row(model, trainers, env.root))
 
-    packages = {name: version for name, version in env.versions().items() if name in _REPORTED}
-    held = report.anonymous(proved.why, env.root) if proved.device == "cpu" else None
+    packages = relevant_versions(env)
+    held = anonymous(proved.why, env.root) if proved.device == "cpu" else None
     return Bench(tuple(rows), GPU in setups, guarded, str(machine.detect()), packages, proved.fused, held)
 
 
@@ -168,7 +168,7 @@ def _row(model: str, trainers: dict[str, _Trainer], root: Path) -> Row:
     errors = []
     for name, trainer in trainers.items():
         if trainer.error:
-            errors.append(f"{name}: {report.anonymous(trainer.error, root)}")
+            errors.append(f"{name}: {anonymous(trainer.error, root)}")
         else:
             times[name] = statistics.median(trainer.times)
     cpu_ms, gpu_ms = times.get(CPU), times.get(GPU)

@@ -57,7 +57,7 @@ def create(
     root = _target(path)
     machine = detect()  # before the lock, which Windows cannot take
 
-    with logs.recording("create") as log, transaction.claim(root):
+    with logs.recording("create"), transaction.claim(root):
         backend = backends.of(path, root, _existing_environment(root), chosen, machine)
         if backend.current and not force:
             change = _change_to_existing(backend, backend.current, str(path))
@@ -65,7 +65,7 @@ def create(
             change = backend.first_fitting(afresh=force)
         change.require_none_stranded("Uninstall them, or add --force for a new environment without them.")
 
-        creation = follow_plan(backend, change, log, verify=verify, timeout=timeout)
+        creation = follow_plan(backend, change, verify=verify, timeout=timeout)
         if force:
             gone = [f"{name}=={old}" for name, old in change.before.items() if name not in change.after]
             creation = replace(creation, outcome="created", dropped=tuple(gone))
@@ -74,16 +74,14 @@ def create(
     return creation
 
 
-def follow_plan(
-    backend: Backend, change: Change, log: Path, *, verify: bool, timeout: float | None
-) -> Creation:
+def follow_plan(backend: Backend, change: Change, *, verify: bool, timeout: float | None) -> Creation:
     """Apply a change of `create` or `upgrade`."""
     hint = "--no-verify installs it all the same, unproved."
     if change.goal.at.gpu:
         hint = f"No cure worked. --device cpu gives a TensorFlow without the GPU; {hint}"
     checks: Checks = "unless-proved" if verify else "none"
     may_hold = backend.chosen.device != "gpu"
-    result = apply(backend, change, log, checks, failure_hint=hint, timeout=timeout, cpu_fallback=may_hold)
+    result = apply(backend, change, checks, failure_hint=hint, timeout=timeout, cpu_fallback=may_hold)
     return Creation(**vars(result), plan=backend.as_planned(change))
 
 
@@ -136,9 +134,8 @@ def _change_to_existing(backend: Backend, current: Inventory, name: str) -> Chan
     elif made.request == plan.request and plan.matrix.stack(made.stack):
         # A newer matrix may answer the same request with another stack. That must not break a Makefile.
         plan = exactly(plan.machine, plan.request, plan.matrix, made.stack, made.device, python)
-        plan = replace(
-            plan, reason=f"It stays on the {made.device.upper()}, as it was made. --force chooses afresh."
-        )
+        reason = f"It stays on the {made.device.upper()}, as it was made. --force chooses afresh."
+        plan = replace(plan, reason=reason)
     else:
         has = f"TensorFlow {made.stack} on the {made.device.upper()} with Python {python}"
         raise _other_request(backend, name, has, plan)

@@ -56,7 +56,7 @@ def _plan_for_project(path: StrPath, chosen: Settings, machine: Machine) -> Plan
     backend = backends.of(path, root, env, chosen, machine)
     planned = backend.with_best_python(backend.plan())
 
-    listed = PyProject(found.folder, project.read(found.file)).lines_at(DEPENDENCIES)
+    listed = PyProject.read(found.folder).lines_at(DEPENDENCIES)
     markers, of_the_stack = machine.markers(planned.python), {*planned.matrix.core, GUARD}
     own = [line for line in listed if line.name not in of_the_stack and line.applies(markers)]
     planned = replace(planned, wanted=replace(planned.wanted, lines=[*own, *planned.wanted.lines]))
@@ -65,9 +65,8 @@ def _plan_for_project(path: StrPath, chosen: Settings, machine: Machine) -> Plan
 
 def _with_note_for_teams(planned: Plan) -> Plan:
     """A request that leaves the release open gets the best one for each machine, and those differ."""
-    if planned.machine.platform == "apple-silicon" or not (
-        planned.request.packages.lines or planned.machine.macos
-    ):
+    may_be_shared = planned.request.packages.lines or planned.machine.macos
+    if planned.machine.platform == "apple-silicon" or not may_be_shared:
         return planned
     mac = describe(str(planned.matrix.newest_macos), "M1")
     try:

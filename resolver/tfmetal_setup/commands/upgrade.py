@@ -46,10 +46,7 @@ def upgrade(
         chosen, tensorflow=given.tensorflow, keras=given.keras, python=given.python, device=given.device
     )
 
-    with (
-        logs.recording("upgrade") as log,
-        backends.opened(path, chosen, detect(), dry_run=dry_run) as backend,
-    ):
+    with logs.recording("upgrade"), backends.opened(path, chosen, detect(), dry_run=dry_run) as backend:
         _require_upgradable(backend, force=force)
         request, plan = _choose_stack(backend)
         goal = backend.goal_for(backend.with_best_python(plan), request)
@@ -59,7 +56,7 @@ def upgrade(
         if not force:
             change.require_none_stranded("Choose another stack, or add --force to upgrade without them.")
 
-        done = follow_plan(backend, change, log, verify=verify, timeout=timeout)
+        done = follow_plan(backend, change, verify=verify, timeout=timeout)
         if "ipykernel" in change.after:
             name = jupyter.register(backend.root, done.plan.stack.id, only_if_registered=not chosen.kernel)
             done = replace(done, kernel=name)
@@ -93,10 +90,9 @@ def _choose_stack(backend: Backend) -> tuple[Request, Plan]:
     if asked.tensorflow or asked.keras:
         # A file's `tensorflow>=2.15` is no reason to leave a stack that meets it.
         if stack and not (backend.chosen.tensorflow or backend.chosen.keras):
+            within_stack = f"{releases(asked.tensorflow)},=={stack}.*".strip(",")
             with contextlib.suppress(NoStackError):
-                return afresh, backend.plan(
-                    replace(afresh, tensorflow=f"{releases(asked.tensorflow)},=={stack}.*".strip(","))
-                )
+                return afresh, backend.plan(replace(afresh, tensorflow=within_stack))
         return afresh, backend.plan(afresh)
 
     device = made.device if made and not names_device else asked.device

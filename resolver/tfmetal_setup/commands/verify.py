@@ -24,7 +24,7 @@ def verify(
     timeout: float | None = None,
 ) -> Verification:
     """Run the checks, with `auto` on the device that programs get. `timeout` is in seconds, for each step."""
-    settings.check_device(device)
+    device = settings.given(device=device).device or "auto"
     settings.check_flags(full=full)
     if timeout is not None:
         timeout = settings.check_seconds("timeout", timeout)

@@ -39,9 +39,8 @@ class Environment:
         if self.root.samefile(sys.prefix):
             raise UsageError(code, f"{self.root} is the environment that tfmetal-setup runs from.", hint)
         if self.kind in ("system", "conda-base"):
-            raise UsageError(
-                code, f"{self.root} is a {self.kind} Python, which tfmetal-setup never changes.", hint
-            )
+            message = f"{self.root} is a {self.kind} Python, which tfmetal-setup never changes."
+            raise UsageError(code, message, hint)
 
     def moved_from(self) -> Path | None:
         """The other folder that its activation script points to, as its scripts then do too."""

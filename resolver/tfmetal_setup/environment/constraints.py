@@ -75,4 +75,5 @@ def _holds(env: Environment, matrix: Matrix, at: Situation, locked: Mapping[str,
         if name in matrix.distributions:  # pip forgets the bounds of a package that it is not installing
             needs = installed.needs(at.machine.markers(at.python))
             holds += [f"{need.name}{need.specifier}" for need in needs if need.specifier]
-    return holds + bounds.refusals(matrix, locked)
+    # A plain installer would lay a second TensorFlow over the first.
+    return holds + [f"{name}<0" for name in matrix.distributions if name not in locked]

@@ -11,7 +11,7 @@ from tfmetal_setup.environment import Distribution, Environment, metadata
 from tfmetal_setup.matrix import Matrix, Situation, applying, guard_faults
 from tfmetal_setup.matrix.cures import is_cure, named
 from tfmetal_setup.planning.requirements import GUARD
-from tfmetal_setup.util import wheels
+from tfmetal_setup.util import schema, wheels
 from tfmetal_setup.util.files import GUARD_PROJECT, GUARD_SOURCE, read, write
 
 NAME = GUARD
@@ -112,7 +112,7 @@ def cures(env: Environment, matrix: Matrix, at: Situation | None) -> tuple[str, 
 
 def stored_cures(env: Environment) -> set[str]:
     """The cures in this machine's record, or those that an earlier release froze into its guard."""
-    groups = _read_json(env.site_packages / _FROZEN_CURES).get("modules")
+    groups = schema.read_record(env.site_packages / _FROZEN_CURES, dict).get("modules")
     stored = groups.values() if isinstance(groups, dict) else [read_record(env).get("cures")]
     found: set[str] = set()
     for group in stored:
@@ -131,7 +131,7 @@ def why_held(env: Environment) -> str:
 
 def read_record(env: Environment) -> dict[str, object]:
     """Empty if there is none. guard/tfmetal_guard/record.py describes it."""
-    return _read_json(env.root / RECORD)
+    return schema.read_record(env.root / RECORD, dict)
 
 
 def write_record(env: Environment, record: dict[str, object]) -> None:
@@ -159,14 +159,6 @@ def _is_damaged(site_packages: Path) -> bool:
             if is_checked and digest != wheels.digest(read(site_packages / path)):
                 return True
     return not (site_packages / PACKAGE / "__init__.py").exists()
-
-
-def _read_json(path: Path) -> dict[str, object]:
-    try:
-        content = json.loads(read(path))
-    except (ValueError, RecursionError):
-        return {}
-    return content if isinstance(content, dict) else {}
 
 
 def _distributions(site_packages: Path) -> list[Distribution]:

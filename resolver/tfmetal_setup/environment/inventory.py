@@ -64,9 +64,13 @@ class Inventory:
         }
 
     @functools.cached_property
+    def recorded(self) -> origins.Record:
+        return origins.read(self.env.root)
+
+    @functools.cached_property
     def origins(self) -> dict[str, str]:
         """The source of each package that came from an extra index or a folder of wheels."""
-        recorded = origins.read(self.env.root)
+        recorded = self.recorded.origins
         return {name: recorded[name] for name in recorded.keys() & self.installed.keys() - self.local.keys()}
 
     @property
@@ -74,14 +78,9 @@ class Inventory:
         """The packages whose names may be a stranger's on the main index."""
         return {*self.local, *self.origins}
 
-    @functools.cached_property
-    def conditions(self) -> dict[str, str]:
-        """The marker of each package that the user asked for on some machines only."""
-        recorded = origins.read(self.env.root, "markers")
-        return {name: recorded[name] for name in recorded if name in self.installed}
-
     def is_wanted(self, name: str, markers: dict[str, str]) -> bool:
-        return name not in self.conditions or Marker(self.conditions[name]).evaluate(markers)
+        """False if the user asked for the package only on other machines."""
+        return name not in self.recorded.markers or Marker(self.recorded.markers[name]).evaluate(markers)
 
     @functools.cached_property
     def markers(self) -> dict[str, str]:

@@ -1,30 +1,28 @@
 """What installers keep no record of: where a package came from, and for which machines it was asked."""
 
 import json
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
-from tfmetal_setup.util import addresses, files, schema
+from tfmetal_setup.util import files, schema
 
 NAME = "tfmetal-origins.json"
 
 
-def read(root: Path, key: Literal["origins", "markers", "addresses"] = "origins") -> dict[str, str]:
-    """By name. A source is an option line without secrets, and the main index is not recorded.
+@dataclass(frozen=True)
+class Record:
+    """Each table goes by the package's name, and `addresses` by the file's."""
 
-    The addresses of files are as the user typed them, with their variables, and go by the file's name.
-    """
-    try:
-        return schema.load(dict[str, str], schema.read_json(root / NAME)[key])
-    except (OSError, ValueError, LookupError, TypeError):
-        return {}
+    origins: dict[str, str] = field(default_factory=dict)  # an option line; none for the main index
+    markers: dict[str, str] = field(default_factory=dict)
+    addresses: dict[str, str] = field(default_factory=dict)  # as the user typed them, with their variables
+    format: int = 1
 
 
-def write(
-    root: Path, origins: Mapping[str, str], markers: Mapping[str, str], typed: Mapping[str, str]
-) -> None:
-    cleaned = {name: addresses.clean(source) for name, source in origins.items()}
-    if (cleaned, markers, typed) != (read(root), read(root, "markers"), read(root, "addresses")):
-        data = {"format": 1, "origins": cleaned, "markers": markers, "addresses": typed}
-        files.write(root / NAME, json.dumps(data, indent=2, sort_keys=True) + "\n")
+def read(root: Path) -> Record:
+    return schema.read_record(root / NAME, Record)
+
+
+def write(root: Path, record: Record) -> None:
+    if record != read(root):
+        files.write(root / NAME, json.dumps(vars(record), indent=2, sort_keys=True) + "\n")

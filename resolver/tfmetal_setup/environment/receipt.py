@@ -6,12 +6,12 @@ Users keep these files, and the fields' names are their keys: add fields with de
 import datetime
 import json
 import shlex
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from tfmetal_setup import matrix, settings
 from tfmetal_setup.environment import Environment
-from tfmetal_setup.environment.proof import Check, Proof
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.machine import Device, Machine
 from tfmetal_setup.matrix import Matrix
@@ -22,6 +22,27 @@ from tfmetal_setup.util import files, schema
 
 NAME = "tfmetal-receipt.json"
 FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Check:
+    """One result. `ops` are the op types that the CPU might take over; `output` is a failure's last words."""
+
+    id: str
+    status: Literal["pass", "fail", "skip"]
+    detail: str
+    ops: tuple[str, ...] = ()
+    output: str = ""
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Checks that passed, and the conditions that they passed under."""
+
+    date: str
+    machine: str
+    packages: dict[str, str]  # the lock's packages, as installed then
+    checks: tuple[Check, ...]
 
 
 @dataclass(frozen=True)
@@ -72,8 +93,7 @@ def read(root: Path) -> Receipt | None:
     try:
         data = schema.read_json(file)
         schema.require_format(data, FORMAT, file)
-        stored, known = schema.load(dict, data), {field.name for field in fields(Receipt)}
-        return schema.load(Receipt, {key: stored[key] for key in stored.keys() & known})
+        return schema.load_known(Receipt, data)
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:

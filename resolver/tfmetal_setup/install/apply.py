@@ -8,17 +8,16 @@ from typing import Literal
 from tfmetal_setup import environment
 from tfmetal_setup.checks.ids import QUICK
 from tfmetal_setup.checks.runner import run_checks
-from tfmetal_setup.checks.verification import Hold
 from tfmetal_setup.environment import Environment, constraints, drift, guard, origins, ownership, receipt
 from tfmetal_setup.environment.inventory import Inventory
-from tfmetal_setup.environment.proof import Check
+from tfmetal_setup.environment.receipt import Check
 from tfmetal_setup.errors import InstallError, NoStackError
 from tfmetal_setup.install import bytecode, transaction, uv
 from tfmetal_setup.install import guard as guard_installer
 from tfmetal_setup.install.backends.base import Backend
 from tfmetal_setup.install.change import UNKNOWN_VERSION, Change, describe_guard
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.install.prove import prove
+from tfmetal_setup.install.prove import Hold, prove
 from tfmetal_setup.machine import Device
 from tfmetal_setup.util import files
 from tfmetal_setup.util.logs import logger
@@ -66,7 +65,6 @@ def preview(backend: Backend, change: Change) -> Result:
 def apply(
     backend: Backend,
     change: Change,
-    log: Path,
     checks: Checks,
     *,
     failure_hint: str,
@@ -89,14 +87,14 @@ def apply(
     # These are read while the old environment is still there.
     record = change.guards_record()
     fingerprints = change.fingerprints()
-    sources, markers, typed = change.origins()
+    new_origins = change.origins()
     installs = {name: change.after[name].replace(UNKNOWN_VERSION, "") for name in change.installs}
     kind: Literal["replace", "edit"] = "replace" if goal.is_rebuild else "edit"
 
     with transaction.begin(backend.root, kind, installs, change.uninstalls, change.edit):
         env = _install(backend, change)
         _require_same_files(env, fingerprints)
-        origins.write(env.root, sources, markers, typed)
+        origins.write(env.root, new_origins)
         guard.write_record(env, record)
         ran: tuple[Check, ...] = ()
         hold = None
@@ -105,16 +103,7 @@ def apply(
                 ran = _quick_checks(change, env, "gpu" if goal.at.gpu and not is_held else "cpu")
             if checks != "none" and not ran:
                 may_hold = cpu_fallback or (is_held and checks == "quick")
-                proved = prove(
-                    env,
-                    goal.matrix,
-                    goal.situation,
-                    log,
-                    failure_hint,
-                    cpu_fallback=may_hold,
-                    timeout=timeout,
-                )
-                ran, hold = proved.checks, proved.hold
+                ran, hold = prove(env, goal, failure_hint, cpu_fallback=may_hold, timeout=timeout)
         _write_receipt(change, env, ran)
     backend.after_commit(change)
 

@@ -20,9 +20,8 @@ def resolve(goal: Goal) -> Change:
         stranded |= _dependents_of(goal, stranded)
         attempt = _bringing(goal, moving - stranded.keys(), leaving=stranded)
         try:
-            return Change(
-                goal=attempt, resolved=resolution.resolve(attempt), stranded=dict(sorted(stranded.items()))
-            )
+            resolved = resolution.resolve(attempt)
+            return Change(goal=attempt, resolved=resolved, stranded=dict(sorted(stranded.items())))
         except (NoStackError, UsageError):
             if not moving - stranded.keys():
                 raise

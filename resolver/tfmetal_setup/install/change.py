@@ -130,20 +130,23 @@ class Change:
         record = guard.read_record(self.goal.current.env) if self.goal.current and self.keeps_pair else {}
         return record | {"format": 1, "cures": sorted(self.added_cures)} if self.added_cures else record
 
-    def origins(self) -> tuple[dict[str, str], dict[str, str], dict[str, str]]:
-        """The source, the marker and the address of each package that has one, once the change is made."""
-        current, lines = self.goal.current, self.goal.packages.lines
-        old_sources, old_markers = (current.origins, current.conditions) if current else ({}, {})
+    def origins(self) -> origins.Record:
+        """The record as it is to be once the change is made. It holds no secret."""
+        goal = self.goal
+        old = goal.current.recorded if goal.current else origins.Record()
+        old_sources = goal.current.origins if goal.current else {}
         sources = {name: old_sources[name] for name in old_sources.keys() & self.after.keys() - self.installs}
-        markers = {name: old_markers[name] for name in old_markers.keys() & self.after.keys()}
-        markers |= {line.name: str(line.marker) for line in lines if line.name and line.marker}
-        typed = origins.read(current.env.root, "addresses") if current else {}
-        if (
-            self.goal.plan or self.goal.refit
-        ):  # then `lines` may also have the installed packages that are carried along
-            lines = self.goal.plan.wanted.lines if self.goal.plan else []
-        typed |= addresses.of_files(" ".join(line.text for line in lines))
-        return sources | self.resolved.origins, markers, typed
+        sources |= {name: addresses.clean(source) for name, source in self.resolved.origins.items()}
+
+        markers = {
+            name: old.markers[name] for name in old.markers.keys() & self.before.keys() & self.after.keys()
+        }
+        markers |= {line.name: str(line.marker) for line in goal.packages.lines if line.name and line.marker}
+
+        # With a plan or a refit, the goal's packages also have the installed ones that are carried along.
+        typed = goal.plan.wanted.lines if goal.plan else [] if goal.refit else goal.packages.lines
+        files = addresses.of_files(" ".join(line.text for line in typed))
+        return origins.Record(sources, markers, old.addresses | files)
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         """Of the packages that a rebuild installs again at their version, from an unknown origin."""

@@ -57,10 +57,8 @@ def build(matrix: Matrix, bridge: Bridge | None = None, extras: Extras | None = 
         for line, marker in markers.items():
             requires += f"Requires-Dist: {line} ; ({marker}) and extra == '{extra}'\n"
     # A public index refuses a version with a "+", so no package there can pass for this one.
-    fingerprint = hashlib.sha256(repr((members, requires, bridge and bridge.sha256)).encode()).hexdigest()[
-        :10
-    ]
-    version = f"{guard.tool_version().public}+g{fingerprint}"
+    content = repr((members, requires, bridge and bridge.sha256)).encode()
+    version = f"{guard.tool_version().public}+g{hashlib.sha256(content).hexdigest()[:10]}"
     members |= bridged.files(bridge)
 
     info = wheels.metadata_folder(guard.NAME, version)
@@ -127,15 +125,12 @@ def _keep(wheel: Wheel) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         return wheel.save(folder)
     except OSError as error:
-        logger.debug(
-            "Cannot write to %s (%s), so the guard's wheel goes in a temporary folder", folder, error
-        )
+        logger.debug("The guard's wheel goes in a temporary folder: %s", error)
         return wheel.save(Path(tempfile.mkdtemp(prefix="tfmetal-guard-")))
 
 
 def _direct_url(origin: Path, wheel: Wheel) -> bytes:
     """What a freeze names the guard by."""
-    source = DirectUrl(
-        url=origin.absolute().as_uri(), archive_info=ArchiveInfo(hashes={"sha256": wheel.sha256})
-    )
+    archive = ArchiveInfo(hashes={"sha256": wheel.sha256})
+    source = DirectUrl(url=origin.absolute().as_uri(), archive_info=archive)
     return json.dumps(source.to_dict(generate_legacy_hash=True)).encode()

@@ -1,53 +1,52 @@
 """Run the checks, with cures for those that fail, so that an environment ends with right numbers."""
 
 import shlex
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tfmetal_setup.checks.runner import check_and_cure
-from tfmetal_setup.checks.verification import Hold, Verification
+from tfmetal_setup.checks.verification import Verification
 from tfmetal_setup.environment import Environment, guard
+from tfmetal_setup.environment.receipt import Check
 from tfmetal_setup.errors import CheckError
-from tfmetal_setup.machine import Device
-from tfmetal_setup.matrix import Matrix, Situation
-from tfmetal_setup.util import files
+from tfmetal_setup.install.goal import Goal
+from tfmetal_setup.util import files, logs
 from tfmetal_setup.util.logs import logger
 
 
+@dataclass(frozen=True)
+class Hold:
+    """No cure made the GPU right, so the guard holds the environment on the CPU."""
+
+    failed: tuple[Check, ...]  # on the GPU
+    report: Path
+    message: str  # for the user: why, what to send in, and how to try the GPU again
+
+
 def prove(
-    env: Environment,
-    matrix: Matrix,
-    at: Situation,
-    log: Path,
-    way_out: str,
-    *,
-    cpu_fallback: bool = False,
-    timeout: float | None = None,
-) -> Verification:
-    """The checks that passed, and the device that they passed on. Only the guard's record is changed.
+    env: Environment, goal: Goal, failure_hint: str, *, cpu_fallback: bool, timeout: float | None
+) -> tuple[tuple[Check, ...], Hold | None]:
+    """The checks that passed. Only the guard's record is changed.
 
-    If no cure works, `cpu_fallback` has the guard hold the environment on the CPU, and the result's `hold`
-    says so. Otherwise, or if the checks fail there too, this raises CheckError with the hint `way_out`.
+    If no cure works, `cpu_fallback` has the guard hold the environment on the CPU. Otherwise, or if the
+    checks fail there too, this raises CheckError.
     """
-    device: Device = "gpu" if at.gpu else "cpu"
+    matrix, at = goal.matrix, goal.situation
     cures_before = guard.cures(env, matrix, at)
-    outcome = check_and_cure(env.python, device, may_hold=cpu_fallback, timeout=timeout)
-    cures = guard.cures(env, matrix, at)
-    result = Verification(env, at.machine, outcome.device, outcome.checks, cures, log)
+    outcome = check_and_cure(env.python, "gpu" if at.gpu else "cpu", may_hold=cpu_fallback, timeout=timeout)
+    result = Verification(env, at.machine, outcome.device, outcome.checks, guard.cures(env, matrix, at))
     if not result.ok:
-        raise _failure(result, way_out)
-
+        raise _failure(result, failure_hint)
     if outcome.gpu_checks:
-        return replace(result, hold=_hold(replace(result, device="gpu", checks=outcome.gpu_checks)))
+        return result.checks, _hold(replace(result, device="gpu", checks=outcome.gpu_checks))
 
-    added = tuple(cure for cure in cures if cure not in cures_before)
-    if added:
+    if added := [cure for cure in result.cures if cure not in cures_before]:
         report = _save_report(result)
         logger.warning("%s\nThis fault is not a known one. A report to send in: %s", _describe(added), report)
-    return result
+    return result.checks, None
 
 
-def _describe(cures: tuple[str, ...]) -> str:
+def _describe(cures: list[str]) -> str:
     ops = [cure.removeprefix("cpu:") for cure in cures if cure.startswith("cpu:")]
     others = [cure for cure in cures if not cure.startswith("cpu:")]
     lines = []
@@ -70,10 +69,10 @@ def _hold(on_gpu: Verification) -> Hold:
     return Hold(tuple(on_gpu.failed), report, "\n".join(lines))
 
 
-def _failure(result: Verification, way_out: str) -> CheckError:
+def _failure(result: Verification, failure_hint: str) -> CheckError:
     report = _save_report(result)
     message = "\n".join(_describe_failures(result))
-    error = CheckError("checks-failed", message, f"{way_out}\nA report to send in: {report}")
+    error = CheckError("checks-failed", message, f"{failure_hint}\nA report to send in: {report}")
     error.details = {"device": result.device, "checks": result.checks, "report": report}
     return error
 
@@ -87,6 +86,6 @@ def _describe_failures(result: Verification) -> list[str]:
 
 
 def _save_report(result: Verification) -> Path:
-    report = result.log.with_suffix(".md")
+    report = logs.new_file("report", ".md")
     files.write(report, result.report())
     return report

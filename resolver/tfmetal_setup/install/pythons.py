@@ -71,12 +71,9 @@ def find(machine: Machine, wanted: Sequence[Version]) -> Python:
     if found:
         return found
     versions = " or ".join(map(str, wanted))
-    raise InstallError(
-        "no-python",
-        f"No Python {versions} for {machine.architecture} is installed, and uv could not fetch one.\n"
-        + uv.complaint(fetch.stderr),
-        f"Install Python {preferred} and run this again, or name one with --python PATH.",
-    )
+    message = f"No Python {versions} for {machine.architecture} is installed, and uv could not fetch one."
+    hint = f"Install Python {preferred} and run this again, or name one with --python PATH."
+    raise InstallError("no-python", f"{message}\n{uv.complaint(fetch.stderr)}", hint)
 
 
 def _managed(build: str, wanted: Version) -> Python | None:

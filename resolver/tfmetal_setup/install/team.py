@@ -109,10 +109,8 @@ class Team:
 
     @property
     def bridge(self) -> Bridge | None:
-        builds = [
-            build for platform, build in self.stack.builds.items() if self.devices.get(platform) == "gpu"
-        ]
-        return next((build.bridge for build in builds if build.bridge), None)
+        on_gpu = [build for name, build in self.stack.builds.items() if self.devices.get(name) == "gpu"]
+        return next((build.bridge for build in on_gpu if build.bridge), None)
 
     @functools.cached_property
     def guard_wheel(self) -> guard_installer.Wheel | None:

@@ -98,11 +98,9 @@ def _last_lines(text: str, characters: int) -> str:
 def failure(output: str, asked_by: Mapping[str, Line] | None = None) -> InstallError:
     """uv's own words, under the known cause. `asked_by` has the user's line that brings each package in."""
     if _SSH_WANTED_AN_ANSWER.search(output):
-        return InstallError(
-            "install-failed",
-            f"ssh could not log in without asking a question.\n{complaint(output)}",
-            "Connect to that host with ssh once, load your key with ssh-add, then run the command again.",
-        )
+        message = f"ssh could not log in without asking a question.\n{complaint(output)}"
+        hint = "Connect to that host with ssh once, load your key with ssh-add, then run the command again."
+        return InstallError("install-failed", message, hint)
     found = next((each for each in explain.explain(output) if each.id in _INSTALLER_FAULTS), None)
     if not found and (build := _BUILD_FAILED.search(output)):
         return _build_failure(build, (asked_by or {}).get(canonicalize_name(build["name"])), output)

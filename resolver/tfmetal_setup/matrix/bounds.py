@@ -55,8 +55,3 @@ def companions(matrix: Matrix, at: Situation, names: Collection[str]) -> list[st
     """What must be installed with these add-ons, though they do not ask for it."""
     addons = [addon for addon in applying(matrix.addons, at) if addon.name in names]
     return [str(need) for addon in addons for need in addon.requirements(at.tensorflow)[1:]]
-
-
-def refusals(matrix: Matrix, locked: Mapping[str, str]) -> list[str]:
-    """The bounds that keep a second TensorFlow out of a plain installer's reach."""
-    return [f"{name}<0" for name in matrix.distributions if name not in locked]

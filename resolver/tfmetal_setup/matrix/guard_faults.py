@@ -1,6 +1,7 @@
 """The matrix's faults as the guard reads them, in its faults.json."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from packaging.utils import canonicalize_name
@@ -28,7 +29,7 @@ def render(matrix: Matrix, cures: dict[str, dict[str, Any]]) -> bytes:
         "cures": cures,
         "core_ops": CORE_OPS,
     }
-    return json.dumps(content, indent=2).encode() + b"\n"
+    return json.dumps(content, indent=2, default=str).encode() + b"\n"
 
 
 def _bridge(matrix: Matrix) -> dict[str, object]:
@@ -42,17 +43,7 @@ def _bridge(matrix: Matrix) -> dict[str, object]:
 
 
 def _conditions(when: When) -> dict[str, object]:
-    ranges = {
-        "plugin": when.plugin,
-        "tensorflow": when.tensorflow,
-        "python": when.python,
-        "macos": when.macos,
-    }
-    conditions: dict[str, object] = {key: str(value) for key, value in ranges.items() if value is not None}
-    if when.machines:
-        conditions["machines"] = when.machines
-    if when.chip != "*":
-        conditions["chip"] = when.chip.lower()
-    if when.package:
-        conditions["package"] = canonicalize_name(when.package)
-    return conditions
+    """Those that are given, spelled as the guard compares them."""
+    package = when.package and canonicalize_name(when.package)
+    given = vars(replace(when, gpu=None, chip=when.chip.lower(), package=package))
+    return {key: value for key, value in given.items() if value != getattr(When(), key)}

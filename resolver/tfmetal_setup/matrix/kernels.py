@@ -7,7 +7,6 @@ describe tensors, such as Identity, Reshape, Shape and ReadVariableOp.
 
 import csv
 import functools
-from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
@@ -18,51 +17,28 @@ TABLE = Path(__file__).with_name("kernels.csv")
 _TYPE_NAMES = {"float16": "half", "float32": "float", "float64": "double"}
 
 
-@dataclass(frozen=True)
-class Kernel:
-    op: str
-    types: dict[str, str]  # by attribute, as in {"T": "float", "Tidx": "int32"}
-    host_memory: tuple[str, ...]  # the arguments that stay in the CPU's memory
-    macos: Version | None  # the oldest on which it is registered; None for every macOS
-
-    def takes(self, dtype: str) -> bool:
-        """Whether it computes on this type. Its first constraint is on the values, any others on indices."""
-        constraints = list(self.types.values())
-        return not constraints or constraints[0] == _TYPE_NAMES.get(dtype, dtype)
+@functools.cache
+def _rows() -> list[dict[str, str]]:
+    with TABLE.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 @functools.cache
-def _by_release() -> dict[Version, list[Kernel]]:
-    found: dict[str, list[Kernel]] = {}
-    with TABLE.open(encoding="utf-8", newline="") as file:
-        for row in csv.DictReader(file):
-            kernel = Kernel(
-                op=row["op"],
-                types=dict(constraint.split("=") for constraint in row["types"].split()),
-                host_memory=tuple(row["host_memory"].split()),
-                macos=Version(row["macos"]) if row["macos"] else None,
-            )
-            for release in row["plugins"].split():
-                found.setdefault(release, []).append(kernel)
-    return {Version(release): kernels for release, kernels in found.items()}
-
-
 def releases() -> list[Version]:
     """The plugin releases that have a table, oldest first."""
-    return sorted(_by_release())
+    return sorted(map(Version, {release for row in _rows() for release in row["plugins"].split()}))
 
 
-def registered(plugin: Version | str, macos: Version | None = None) -> list[Kernel]:
-    """The kernels of a release on a macOS, by default the newest. Empty if the release has no table."""
-    kernels = _by_release().get(Version(str(plugin)), [])
-    return [kernel for kernel in kernels if macos is None or kernel.macos is None or macos >= kernel.macos]
+def registered(plugin: Version | str) -> list[dict[str, str]]:
+    """A release's rows, each with its op, types, host_memory and oldest macos. Empty if it has no table."""
+    return [row for row in _rows() if str(plugin) in row["plugins"].split()]
 
 
-def has_kernel(
-    plugin: Version | str, op: str, dtype: str | None = None, macos: Version | None = None
-) -> bool | None:
-    """Whether a release has a kernel for an op, for any type or for `dtype`. None if it has no table."""
-    kernels = registered(plugin, macos)
-    if not kernels:
-        return None
-    return any(kernel.op == op and (dtype is None or kernel.takes(dtype)) for kernel in kernels)
+def has_kernel(plugin: Version | str, op: str, dtype: str | None = None) -> bool:
+    """Whether a release has a kernel for an op, for any type or for `dtype`."""
+    for row in registered(plugin):
+        # As in "T=float Tidx=int32", the first type is that of the values, and any others are of indices.
+        of_values = row["types"].partition(" ")[0].partition("=")[2]
+        if row["op"] == op and (not dtype or of_values in ("", _TYPE_NAMES.get(dtype, dtype))):
+            return True
+    return False

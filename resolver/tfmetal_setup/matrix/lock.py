@@ -63,10 +63,8 @@ def read_for_windows(matrix: Matrix, stack: Stack) -> list[Pin]:
     """Empty if a team's matrix has no such lock, or has one of another patch release."""
     file = path_for_windows(matrix, stack)
     pins = _read(file, ()) if file.exists() else []
-    is_current = all(
-        Version(pin.version) == stack.tensorflow for pin in pins if pin.name in matrix.distributions
-    )
-    return pins if is_current else []
+    tensorflows = {Version(pin.version) for pin in pins if pin.name in matrix.distributions}
+    return pins if tensorflows <= {stack.tensorflow} else []
 
 
 def _read(file: Path, only: Collection[str]) -> list[Pin]:
@@ -123,10 +121,9 @@ def marker(
             conditions.append(platform_marker(*some_platforms, by_system=by_system))
         if set(some_pythons) != set(pythons):
             conditions.append(" or ".join(f"python_version == '{python}'" for python in some_pythons))
-        needs_brackets = len(conditions) > 1
-        clauses.append(
-            " and ".join(f"({each})" if needs_brackets and " or " in each else each for each in conditions)
-        )
+        if len(conditions) > 1:
+            conditions = [f"({each})" if " or " in each else each for each in conditions]
+        clauses.append(" and ".join(conditions))
     return " or ".join(clauses)
 
 

@@ -92,9 +92,8 @@ def _candidates(
             for line, why in fit.misfits(wanted, matrix, at, locked):
                 objections.setdefault("bound" if line.where and line.name in matrix.held else "packages", why)
             objections = {cause: why for cause, why in objections.items() if why}
-            found.append(
-                _Candidate(stack, python, objections, no_gpu, fit.distance(wanted, matrix, at, locked))
-            )
+            distance = fit.distance(wanted, matrix, at, locked)
+            found.append(_Candidate(stack, python, objections, no_gpu, distance))
 
     # A TensorFlow that the user named on the command line beats a file's bounds, as it does its pins.
     is_named = request.tensorflow and "tensorflow" not in request.because

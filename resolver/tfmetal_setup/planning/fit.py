@@ -42,19 +42,13 @@ def relevant(wanted: Requirements, matrix: Matrix) -> Requirements:
     known = {*may_be_held(matrix), *matrix.distributions}
     known.update(rule.name for rules in (matrix.addons, matrix.needs) for rule in rules)
     lines = [line for line in wanted.lines if line.name in known or line.wheel]
-    return replace(
-        wanted, lines=lines, constraints=[each for each in wanted.constraints if each.name in known]
-    )
+    constraints = [line for line in wanted.constraints if line.name in known]
+    return replace(wanted, lines=lines, constraints=constraints)
 
 
 def breaks(line: Line, limits: Mapping[str, SpecifierSet]) -> bool:
     """Whether the line admits none of the releases that `bounds.limits` does."""
     return line.name in limits and not ranges.overlap(limits[line.name], line.versions)
-
-
-def objection(matrix: Matrix, at: Situation, locked: Versions, wanted: Requirements) -> str:
-    """Why these packages cannot go on a stack; empty if no reason is known."""
-    return next((why for _, why in misfits(wanted, matrix, at, locked)), "")
 
 
 def misfits(
@@ -239,11 +233,8 @@ def with_users_hashes(pins: Iterable[Pin], wanted: Requirements, at: Situation) 
     problems = []
     for line in wanted.binding:
         pin = by_name.get(line.name)
-        if (
-            not (pin and line.hashes and line.applies(markers))
-            or line.url
-            or pin.version not in line.versions
-        ):
+        is_for_pin = pin and line.applies(markers) and not line.url and pin.version in line.versions
+        if not (pin and is_for_pin and line.hashes):
             continue
         in_both = tuple(digest for digest in pin.hashes if f"sha256:{digest}" in line.hashes)
         by_name[pin.name] = replace(pin, hashes=in_both)

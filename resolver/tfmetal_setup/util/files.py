@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import itertools
 import os
 import re
 import shutil
@@ -51,12 +50,6 @@ def current_folder() -> Path:
     except OSError:
         message = "The current folder has been deleted, or cannot be read."
         raise UsageError("bad-path", message, "Change to another folder, then run this again.") from None
-
-
-def unused_old_name(file: Path) -> Path:
-    """A place for an earlier version of a file: FILE.old, or FILE.old1 and so on."""
-    paths = (file.with_name(f"{file.name}.old{number or ''}") for number in itertools.count())
-    return next(path for path in paths if not os.path.lexists(path))
 
 
 def read(file: Path) -> bytes:

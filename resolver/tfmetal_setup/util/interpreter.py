@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from tfmetal_setup.errors import UsageError
-from tfmetal_setup.util import process
+from tfmetal_setup.util import process, schema
 
 _PROBE = """
 import sys
@@ -42,15 +42,8 @@ class Interpreter:
 def probe(python: Path) -> Interpreter:
     try:
         output = process.run([python, "-E", "-B", "-c", _PROBE], timeout=30).stdout
-        answer = json.loads(output.splitlines()[-1])  # a sitecustomize may have printed before it
-        return Interpreter(
-            executable=Path(answer["executable"]),
-            version=Version(answer["version"]),
-            processor=answer["processor"],
-            implementation=answer["implementation"],
-            prefix=Path(answer["prefix"]),
-            sites=tuple(Path(site) for site in answer["sites"]),
-        )
-    except (OSError, ValueError, LookupError, TypeError, subprocess.TimeoutExpired):
+        answer = output.splitlines()[-1]  # a sitecustomize may have printed before it
+        return schema.load(Interpreter, json.loads(answer))
+    except (OSError, ValueError, IndexError, subprocess.TimeoutExpired):
         hint = "Give the path of a Python 3 that runs."
         raise UsageError("bad-python", f"{python} is not a working Python.", hint) from None

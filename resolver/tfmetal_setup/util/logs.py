@@ -41,7 +41,7 @@ class _LogFile(logging.FileHandler):
 def recording(command: str) -> Iterator[Path]:
     """Copy every record to a new log file, and attach that file to any error that leaves the block."""
     with reporting():
-        file = _new_log_file(command)
+        file = new_file(command, ".log")
         handler = _LogFile(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     handler.addFilter(lambda record: getattr(record, "unit", "") != "bytes")  # a progress bar's many steps
@@ -61,20 +61,21 @@ def recording(command: str) -> Iterator[Path]:
                 file.unlink()
 
 
-def _new_log_file(command: str) -> Path:
-    prefix = time.strftime(f"{command}-%Y%m%d-%H%M%S-")
+def new_file(name: str, suffix: str) -> Path:
+    """An empty file among the logs."""
+    prefix = time.strftime(f"{name}-%Y%m%d-%H%M%S-")
     try:
         folder = platformdirs.user_log_path("tfmetal-setup", ensure_exists=True)
         _delete_old_logs(folder)
-        descriptor, name = tempfile.mkstemp(".log", prefix, folder)
+        descriptor, path = tempfile.mkstemp(suffix, prefix, folder)
     except OSError:  # a read-only home folder, as in many containers
-        descriptor, name = tempfile.mkstemp(".log", f"tfmetal-setup-{prefix}")
+        descriptor, path = tempfile.mkstemp(suffix, f"tfmetal-setup-{prefix}")
     os.close(descriptor)
-    return Path(name)
+    return Path(path)
 
 
 def _delete_old_logs(folder: Path) -> None:
-    """Delete the old logs and the reports beside them, which are named COMMAND-DATE-TIME-SUFFIX."""
+    """Delete the old logs and the reports beside them, which are named NAME-DATE-TIME-SUFFIX."""
     oldest = time.time() - _KEEP_SECONDS
     for file in folder.glob("*-????????-??????-*"):
         with contextlib.suppress(OSError):

@@ -71,6 +71,14 @@ def read_json(path: Path) -> Any:
     return parse(json.loads, read_text(path))
 
 
+def read_record(path: Path, kind: type[T]) -> T:
+    """One of our own records, which no command depends on. It is empty if the file is missing or damaged."""
+    try:
+        return load_known(kind, read_json(path))
+    except (OSError, ValueError):
+        return kind()
+
+
 def parse(parser: Callable[[str], T], text: str) -> T:
     """Run a recursive parser, such as TOML's, JSON's or YAML's, on text that may nest without end."""
     try:
@@ -91,6 +99,14 @@ def load(kind: type[T], value: object, key: str = "") -> T:
     """Build `kind` from `value`. Any class that is not a dataclass or a plain type is parsed from text."""
     result: T = _convert(kind, value, key)
     return result
+
+
+def load_known(kind: type[T], value: object) -> T:
+    """Like `load`, for a table that a program wrote. A later release may have added keys to it."""
+    table = load(dict, value)
+    if dataclasses.is_dataclass(kind):
+        table = {key: table[key] for key in table if key in kind.__dataclass_fields__}
+    return load(kind, table)
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tfmetal_setup import environment, settings
-from tfmetal_setup.checks.verification import Hold
 from tfmetal_setup.commands.doctor.examinations import examine, examine_machine
 from tfmetal_setup.commands.doctor.repair import create_command, smallest_repair
 from tfmetal_setup.environment import receipt
 from tfmetal_setup.environment.inventory import Inventory
-from tfmetal_setup.environment.proof import Check
+from tfmetal_setup.environment.receipt import Check
 from tfmetal_setup.errors import CheckError, SetupError, UsageError, reporting
 from tfmetal_setup.faults import Finding
 from tfmetal_setup.install import backends
 from tfmetal_setup.install.apply import Result, apply, preview
 from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.change import Change
+from tfmetal_setup.install.prove import Hold
 from tfmetal_setup.machine import Machine, describe
 from tfmetal_setup.matrix import load
 from tfmetal_setup.settings import StrPath
@@ -70,17 +70,17 @@ def doctor(
         message = "A repair must be checked on the Mac itself."
         raise UsageError("bad-request", message, "Leave out --macos and --chip, or add --dry-run.")
     opening = backends.opened(path, settings.given(matrix=matrix), machine, dry_run=dry_run)
-    with logs.recording("doctor") as log, opening as backend:
+    with logs.recording("doctor"), opening as backend:
         assert backend.current
         findings = examine(backend.current)
         try:
-            return _repair(backend, findings, log, dry_run=dry_run)
+            return _repair(backend, findings, dry_run=dry_run)
         except SetupError as error:
             error.details["findings"] = findings
             raise
 
 
-def _repair(backend: Backend, findings: tuple[Finding, ...], log: Path, *, dry_run: bool) -> Diagnosis:
+def _repair(backend: Backend, findings: tuple[Finding, ...], *, dry_run: bool) -> Diagnosis:
     assert backend.current
     change = smallest_repair(backend, findings)
     if dry_run:
@@ -89,20 +89,20 @@ def _repair(backend: Backend, findings: tuple[Finding, ...], log: Path, *, dry_r
     # A bridge that the user did not choose is only tried. If its checks fail, another pair may have the GPU.
     is_trial = bool(change.goal.bridge) and not (change.keeps_pair or backend.receipt or backend.has_own_lock)
     try:
-        done = _apply(backend, change, log, cpu_fallback=not is_trial)
+        done = _apply(backend, change, cpu_fallback=not is_trial)
     except CheckError as error:
         if not is_trial:
             raise
         logs.logger.warning("%s\nSo the repair does without the bridge.", error.message)
-        done = _apply(backend, smallest_repair(backend, findings, may_bridge=False), log, cpu_fallback=True)
+        done = _apply(backend, smallest_repair(backend, findings, may_bridge=False), cpu_fallback=True)
     remaining = examine(Inventory(environment.find(backend.root), backend.machine, backend.matrix))
     return Diagnosis(
         backend.machine, backend.root, remaining, done.changes, done.checks, done.set_aside, done.hold
     )
 
 
-def _apply(backend: Backend, change: Change, log: Path, *, cpu_fallback: bool) -> Result:
+def _apply(backend: Backend, change: Change, *, cpu_fallback: bool) -> Result:
     assert backend.current
     next_steps = [*change.goal.notes, f"Or start afresh: {create_command(backend.current)}"]
     hint = "\n".join(["The environment is as it was.", *next_steps])
-    return apply(backend, change, log, "all", failure_hint=hint, cpu_fallback=cpu_fallback)
+    return apply(backend, change, "all", failure_hint=hint, cpu_fallback=cpu_fallback)

@@ -98,9 +98,8 @@ def _tensorflow(current: Inventory) -> Findings:
     if len(current.tensorflows) > 1:
         yield _finding(current, "mixed-distributions", names)
     if not current.env.has_tensorflow():
-        yield _finding(
-            current, "tensorflow-missing", f"{names} is installed without its code" if names else ""
-        )
+        detail = f"{names} is installed without its code" if names else ""
+        yield _finding(current, "tensorflow-missing", detail)
 
 
 def _architecture(current: Inventory) -> Findings:
@@ -242,9 +241,8 @@ def _addons(current: Inventory) -> Findings:
     at = current.situation
     if at is None:
         return
-    for name, why in needs.incompatible_packages(
-        current.matrix, at, current.installed, current.versions
-    ).items():
+    incompatible = needs.incompatible_packages(current.matrix, at, current.installed, current.versions)
+    for name, why in incompatible.items():
         detail = f"{name} {current.versions[name]} on TensorFlow {at.tensorflow}: {why}"
         yield _finding(current, "companion-mismatch", detail, fix=_REPAIR)
 

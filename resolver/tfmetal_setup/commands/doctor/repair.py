@@ -38,10 +38,8 @@ def smallest_repair(backend: Backend, findings: tuple[Finding, ...], *, may_brid
         change = backend.diff(_goal(backend, _findings_of_packages(current, findings), may_bridge))
         change.require_none_stranded("")
     except NoStackError as error:
-        plugin_loads = (
-            current.tensorflows and current.env.plugins() and not examinations.is_mismatched(current)
-        )
-        if not (current.env.kind == "conda" and plugin_loads):
+        has_pair = current.tensorflows and current.env.plugins()
+        if current.env.kind != "conda" or not has_pair or examinations.is_mismatched(current):
             message = f"No change of packages can put it right.\n{error.message}"
             raise CheckError("cannot-fix", message, _start_afresh(current)) from None
         return backend.diff(_guard_only(current))
@@ -55,9 +53,8 @@ def _repair_of_project(backend: Backend) -> Change:
     except NoStackError as error:
         stack = choose(backend.machine, Request(is_for_team=True), backend.matrix).stack
         command = f"tfmetal-setup upgrade {shlex.quote(str(backend.root))} --tensorflow {stack.id}"
-        raise CheckError(
-            "cannot-fix", error.message, f"Change the project's lines, or run: {command}"
-        ) from None
+        hint = f"Change the project's lines, or run: {command}"
+        raise CheckError("cannot-fix", error.message, hint) from None
     change.require_none_stranded("They were installed by hand. Remove them, or add them to the project.")
     return change
 
@@ -77,9 +74,8 @@ def _goal(backend: Backend, due: list[Finding], may_bridge: bool) -> Goal:
     current, made = backend.current, backend.receipt
     assert current
     if made:
-        plan = exactly(
-            current.machine, made.request, current.matrix, made.stack, made.device, current.env.version
-        )
+        python = current.env.version
+        plan = exactly(current.machine, made.request, current.matrix, made.stack, made.device, python)
         if made.matrix and plan.packages != made.packages:
             message = f"This environment was made from {made.matrix}, with another lock."
             command = ["tfmetal-setup", "upgrade", str(backend.root), "--matrix", str(made.matrix)]

@@ -1,7 +1,6 @@
 """`export`: write a stack, or what an environment holds, for an installer. The guard goes beside it."""
 
 import contextlib
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Unpack, get_args
@@ -16,6 +15,7 @@ from tfmetal_setup.matrix import load
 from tfmetal_setup.planning import request
 from tfmetal_setup.planning.choice import choose
 from tfmetal_setup.planning.plan import Plan
+from tfmetal_setup.redaction import brief
 from tfmetal_setup.settings import Options, StrPath
 from tfmetal_setup.util import addresses, files
 from tfmetal_setup.util.logs import logger
@@ -87,21 +87,15 @@ def export(
         else:
             from tfmetal_setup.install.project import advice
 
-            text = (
-                advice.for_poetry(team, lines) if format == "poetry" else advice.for_pipenv(team, plan, lines)
-            )
+            text = advice.lines(format, team, plan, lines)
             written = [team.guard_wheel.save(folder)] if team.guard_wheel else []
     return Export(plan, text, tuple(written), team.devices)
 
 
 def _check_format(format: str, output: object) -> None:
-    if format == "constraints":
-        message = (
-            "There is no constraints format, because uv would install the plugin from it without the guard."
-        )
-        hint = "Make an environment with your packages, then run: tfmetal-setup export ENV -o FILE"
-        raise UsageError("bad-request", message, hint)
-    settings.check_choice("format", format, get_args(Format))
+    if format not in get_args(Format):
+        hint = f"Choose from {', '.join(get_args(Format))}."
+        raise UsageError("bad-request", f"There is no format {brief(format)}.", hint)
     if format in ("poetry", "pipenv") and output is not None:
         message = f"The {format} format is lines to add to the project's own file, so it has no output file."
         raise UsageError("bad-request", message, "Run it in the project's folder, without -o.")
@@ -130,18 +124,11 @@ def _write_requirements(
         team = team.only(lambda target: target.has_hashes)
     text = requirements.text(team, direct)
     for variable in addresses.variables_in(text):
-        logger.warning(
-            "A part of an address may be secret, so set %s to it before you install the export", variable
-        )
+        logger.warning("A part of an address may be secret, so set %s to it before you install", variable)
 
     written = []
     if file:
-        text, may_hold_edits = requirements.replacing(file, text, force=force)
-        if may_hold_edits:
-            written.append(Path(shutil.copy2(file, files.unused_old_name(file))))
-            logger.warning(
-                "%s may have been edited since it was exported. The old one is now %s", file, *written
-            )
+        text = requirements.replacing(file, text, force=force)
     if team.guard_wheel:
         written.append(team.guard_wheel.save(folder))
     for name, content in wheels.items():

@@ -4,35 +4,33 @@ The installed metadata tells what each platform needs, so uv resolves only for o
 """
 
 import functools
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from packaging.utils import canonicalize_name
 
-from tfmetal_setup.commands.export.releases import Release, uv_compile
+from tfmetal_setup.commands.export.releases import Release
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError
-from tfmetal_setup.install import uv
-from tfmetal_setup.install.team import Target
+from tfmetal_setup.install.resolution.solver import solving
+from tfmetal_setup.install.team import Target, Team
 from tfmetal_setup.machine import WINDOWS
 from tfmetal_setup.matrix import bounds
 from tfmetal_setup.matrix.lock import Pin
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.util import addresses
-from tfmetal_setup.util.files import write_lines
 
 
 @dataclass(frozen=True)
 class Pinner:
     inventory: Inventory
     plan: Plan  # the environment's stack
+    team: Team
     releases: dict[str, Release]
 
     def pins_for(self, target: Target) -> tuple[Pin, ...]:
-        """Raises InstallError if the target cannot have these packages."""
+        """Raises SetupError if the target cannot have these packages."""
         roots = {name for name in self._roots if self.inventory.is_wanted(name, target.markers)}
-        if self._is_older(target):  # the versions here may not suit that release
+        if self.team.is_older(target):  # the versions here may not suit that release
             roots -= target.packages.keys()
         known = {pin.name: pin for pin in target.pins if pin.hashes}
         if target.platform == self.plan.machine.platform:
@@ -51,18 +49,14 @@ class Pinner:
             names |= self.inventory.needs_of(name) - self.plan.matrix.core - self.plan.packages.keys()
         return names & self.releases.keys()
 
-    def _is_older(self, target: Target) -> bool:
-        return target.at.tensorflow != self.plan.stack.tensorflow
-
     def _pin(self, name: str, version: str, target: Target, known: Pin | None) -> Pin:
         """With the hashes of the look-up, or else those that the lock or the resolver has made `known`."""
         release = self.releases.get(name)
         if release and release.origin:
             file = release.file_for(target)
             if file is None:
-                raise InstallError(
-                    "install-failed", f"{name} {version} has no file for {target.platform}.", ""
-                )
+                message = f"{name} {version} has no file for {target.platform}."
+                raise InstallError("install-failed", message, "")
             # By its address, so that no installer seeks its name on another index.
             address = addresses.without_secrets(file.address, release.indexes)
             return Pin(name, version, (file.sha256,) if file.sha256 else (), address=address)
@@ -96,7 +90,7 @@ class Pinner:
     def _resolve(self, roots: set[str], target: Target) -> list[Pin]:
         """These packages, with whatever they need on the target."""
         inventory, matrix, releases = self.inventory, self.plan.matrix, self.releases
-        core, is_older = matrix.core, self._is_older(target)
+        core, is_older = matrix.core, self.team.is_older(target)
         private = {name: release.file_for(target) for name, release in releases.items() if release.origin}
         # Any release will do beside an older TensorFlow, and a private one is named by its address.
         exact = {} if is_older else {name: releases[name].version for name in roots - private.keys()}
@@ -107,19 +101,13 @@ class Pinner:
         limits = bounds.constraints(matrix, target.at, target.packages)
         limits += [f"{name} @ {file.address}" if file else f"{name}<0" for name, file in private.items()]
 
-        platform, variables = uv.target(target.at.machine)
+        lines = [f"{name}=={exact[name]}" if name in exact else name for name in {*roots, *exact}]
+        excluded = {*core, *inventory.local} - exact.keys()
+        options = ["--generate-hashes", "--no-annotate"]
         if target.platform == WINDOWS:
-            platform = ["--python-platform", "windows"]
-        with tempfile.TemporaryDirectory() as scratch:
-            options: list[uv.Argument] = ["--generate-hashes", *platform]
-            options += ["--constraints", write_lines(Path(scratch, "limits.txt"), limits)]
-            excluded = {*core, *inventory.local} - exact.keys()
-            options += ["--excludes", write_lines(Path(scratch, "excluded.txt"), excluded)]
-            # uv keeps the versions that it finds in its output file, where they fit.
-            lines = [f"{name}=={preferred[name]}" for name in preferred.keys() - exact.keys()]
-            options += ["--output-file", write_lines(Path(scratch, "out.txt"), lines)]
-            lines = [f"{name}=={exact[name]}" if name in exact else name for name in {*roots, *exact}]
-            output = uv_compile(self.plan, lines, options, (), **variables)
+            options += ["--python-platform", "windows"]
+        with solving(target.at, inventory.env.python) as solver:
+            output = replace(solver, preferred=preferred).compile(lines, limits, excluded, *options)
 
         pins = []
         for line in output.replace("\\\n", " ").splitlines():

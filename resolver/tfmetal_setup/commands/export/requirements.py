@@ -61,9 +61,7 @@ def _stops(team: Team) -> list[Pin]:
             marker = f"{platform_marker(platform)} and python_version > '{its_newest}'"
             reasons[f"needs.python.{its_newest}.or.older.here"] = marker
     systems = sorted({system for system, _ in PLATFORMS.values()} | {"win32"})
-    reasons["needs.macos.linux.or.windows"] = " and ".join(
-        f"sys_platform != '{system}'" for system in systems
-    )
+    reasons["needs.macos.linux.or.windows"] = " and ".join(f"sys_platform != '{each}'" for each in systems)
 
     release = team.stack.tensorflow
     return [
@@ -72,13 +70,10 @@ def _stops(team: Team) -> list[Pin]:
     ]
 
 
-def replacing(file: Path, export: str, *, force: bool) -> tuple[str, bool]:
-    """The file's new text, and whether its old one must be set aside first.
-
-    Lines around an earlier export stay. Anything else that would be lost needs `force`.
-    """
+def replacing(file: Path, export: str, *, force: bool) -> str:
+    """The file's new text. Lines around an earlier export stay. To lose anything else needs `force`."""
     if not file.exists():
-        return export, False
+        return export
     try:
         old = schema.read_text(file).replace("\r\n", "\n")
     except ValueError:
@@ -86,15 +81,14 @@ def replacing(file: Path, export: str, *, force: bool) -> tuple[str, bool]:
 
     earlier = _EXPORT.search(old)
     if earlier and (force or earlier["checksum"] == _checksum(earlier["body"])):
-        return old[: earlier.start()] + export + old[earlier.end() :], False
+        return old[: earlier.start()] + export + old[earlier.end() :]
     if force or not old.strip():
-        return export, False
+        return export
     if earlier:
         hint = "Move your changes below its last comment, or add --force to overwrite them."
         raise UsageError("exists", f"The export in {file} has been edited.", hint)
-    if old.startswith(_HEADER):  # release 0.1.0 wrote no checksum, so an edit would not show
-        return export, True
-    raise UsageError("exists", f"{file} is not an earlier export.", "Choose another name, or add --force.")
+    hint = "Choose another name, or add --force."
+    raise UsageError("exists", f"{file} is not an export that can be renewed.", hint)
 
 
 def _checksum(body: str) -> str:

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from tfmetal_setup.commands.export.pins import Pinner
 from tfmetal_setup.commands.export.releases import EMPTY, look_up
-from tfmetal_setup.environment import needs, origins, receipt
+from tfmetal_setup.environment import needs, receipt
 from tfmetal_setup.environment.inventory import Inventory
-from tfmetal_setup.errors import InstallError
+from tfmetal_setup.errors import SetupError
 from tfmetal_setup.install import transaction
+from tfmetal_setup.install.resolution.solver import solving
 from tfmetal_setup.install.team import Team
 from tfmetal_setup.machine import WINDOWS, describe
 from tfmetal_setup.matrix import applying
@@ -59,11 +60,8 @@ def _warn_of_conflicts(inventory: Inventory) -> None:
     caps = [("this TensorFlow", cap.require) for cap in applying(inventory.matrix.caps, at)]
     for name, need in (*needs.of(inventory.installed, at), *caps):
         if inventory.breaks(need):
-            logger.warning(
-                "The export may not install or run: for %s, %s",
-                name,
-                needs.describe(need, inventory.versions),
-            )
+            fault = needs.describe(need, inventory.versions)
+            logger.warning("The export may not install or run: for %s, %s", name, fault)
 
 
 def take(
@@ -78,12 +76,13 @@ def take(
         location = Path(link.read_text(encoding="utf-8", errors="replace").partition("\n")[0])
         direct.append(_path_line(link.stem, f"-e {location.as_uri()}", location, folder))
 
-    releases = look_up(inventory, plan)
+    with solving(plan.situation, inventory.env.python) as solver:
+        releases = look_up(inventory, plan, solver)
     for origin in sorted({release.origin for release in releases.values()} - {""}):
         every_name = ", ".join(sorted(name for name in releases if releases[name].origin == origin))
         names = textwrap.shorten(every_name, 80, placeholder=" and more", break_on_hyphens=False)
         logger.warning("Teammates get %s from %s, so they must reach it", names, origin.partition(" ")[2])
-    pinner = Pinner(inventory, plan, releases)
+    pinner = Pinner(inventory, plan, team, releases)
     with ThreadPoolExecutor() as pool:  # each may wait for the index
         lookups = [pool.submit(pinner.pins_for, target) for target in team.targets]
 
@@ -96,7 +95,7 @@ def take(
     for target, lookup in zip(team.targets, lookups, strict=True):
         try:
             pins = lookup.result()
-        except InstallError as error:
+        except SetupError as error:
             if target.platform == plan.machine.platform:
                 raise
             logger.warning("Leaving out %s. %s", target.platform, error.message)
@@ -111,9 +110,7 @@ def take(
 
     unhashed = sorted({pin.requirement for target in targets for pin in target.pins if not pin.hashes})
     if direct:
-        logger.warning(
-            "The export has no hashes, as pip takes none beside a package from a path or an address"
-        )
+        logger.warning("The export has no hashes, as pip takes none beside a path or an address")
     elif unhashed:
         logger.warning("The export has no hashes, as the index lists none for %s", ", ".join(unhashed))
     return replace(team, targets=tuple(targets)), direct, stand_ins
@@ -126,7 +123,7 @@ def _direct_line(inventory: Inventory, name: str, folder: Path) -> str:
         return _path_line(name, line, path, folder)
     start, _, address = line.rpartition(" ")
     address, mark, fragment = address.partition("#")
-    for typed in origins.read(inventory.env.root, "addresses").values():
+    for typed in inventory.recorded.addresses.values():
         if addresses.is_same(typed, address):
             return f"{start} {typed}{mark}{fragment}"
     return f"{start} {addresses.without_secrets(address, is_typed=False)}{mark}{fragment}"

@@ -94,13 +94,12 @@ class Backend(abc.ABC):
             plan, interpreter = pythons.for_plan(plan)
         made = Receipt(self.root, request, plan.stack.id, plan.device, plan.packages, self.matrix.source)
         if old := None if afresh else self.receipt:
-            made = replace(
-                made, cures=old.cures, added=old.added, added_digest=old.added_digest, proof=old.proof
-            )
+            lasting = ("cures", "added", "added_digest", "proof")
+            made = replace(made, **{key: getattr(old, key) for key in lasting})
         return replace(
             Goal.of(plan),
             current=self.current,
-            remove=frozenset(self.current.installed if self.current and afresh else ()),
+            remove=set(self.current.installed if self.current and afresh else ()),
             interpreter=interpreter,
             receipt=made.remembering(plan.wanted),
         )

@@ -11,7 +11,7 @@ from packaging.version import Version
 from tfmetal_setup.environment import Environment, drift, guard, receipt
 from tfmetal_setup.environment.receipt import Receipt
 from tfmetal_setup.errors import ConflictError, NoStackError
-from tfmetal_setup.install import carrying, project, uv
+from tfmetal_setup.install import carrying, uv
 from tfmetal_setup.install.backends.base import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
@@ -49,7 +49,7 @@ class UvProject(Backend):
 
     @functools.cached_property
     def pyproject(self) -> PyProject:
-        return PyProject(self.folder, project.read(self.folder / FILE))
+        return PyProject.read(self.folder)
 
     @functools.cached_property
     def request(self) -> Request:

@@ -74,9 +74,8 @@ class Venv(Backend):
                 options |= {"extra": chosen.extras, "without": chosen.without}
                 words += [f"--{option}={value}" for option, values in options.items() for value in values]
                 which = "your packages too" if others else "only these"
-                return (
-                    f"For a new environment with {which}, on the {plan.device.upper()}: {shlex.join(words)}"
-                )
+                device = plan.device.upper()
+                return f"For a new environment with {which}, on the {device}: {shlex.join(words)}"
         return "No stack fits these packages. Loosen their versions, or keep them apart from TensorFlow."
 
     def install(self, change: Change, env: Environment) -> None:
@@ -120,9 +119,8 @@ class Conda(Venv):
 
         of_pip = {name: version for name, version in versions.items() if name not in owned}
         notes = (*goal.notes, f"conda owns the rest, so run: {' && '.join(commands)}")
-        return replace(
-            change, goal=replace(change.goal, notes=notes), resolved=replace(change.resolved, versions=of_pip)
-        )
+        resolved = replace(change.resolved, versions=of_pip)
+        return replace(change, goal=replace(change.goal, notes=notes), resolved=resolved)
 
 
 def _with_guard(change: Change) -> Change:

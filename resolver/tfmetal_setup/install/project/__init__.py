@@ -8,12 +8,14 @@ locking.py    lock it; lockfile.py reads the result
 advice.py     the lines for Poetry and Pipenv
 """
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from tfmetal_setup.errors import UsageError
+from tfmetal_setup.install.project.pyproject import UV, PyProject
 from tfmetal_setup.planning.requirements.pyproject import workspace_members
 from tfmetal_setup.util import files, schema
 
@@ -45,26 +47,24 @@ def find(env_root: Path, named: Path | None = None) -> Project | None:
 
 
 def manager_of(folder: Path) -> Manager | None:
-    document = read(folder / "pyproject.toml")
-    tool = table(document, "tool")
-    uv = table(tool, "uv")
+    project = PyProject.read(folder)
+    uv = project.table(*UV)
     if uv.get("managed") is False:
         return None
-    if document and (folder / "uv.lock").is_file():
+    if project.document and (folder / "uv.lock").is_file():
         return "uv"
-    backend = str(table(document, "build-system").get("build-backend", ""))
-    if "poetry" in tool or (folder / "poetry.lock").is_file() or (backend.startswith("poetry") and not uv):
+    tools, backend = project.table("tool"), str(project.get("build-system", "build-backend"))
+    if "poetry" in tools or (folder / "poetry.lock").is_file() or (backend.startswith("poetry") and not uv):
         return "poetry"
     if (folder / "Pipfile").is_file():
         return "pipenv"
     if any((folder / name).is_file() for name in _OTHER_LOCKS) or _is_workspace_member(folder):
         return None
-    if "project" not in document:
+    if "project" not in project.document:
         return "uv" if "workspace" in uv else None
-
     # A package with another build backend and no trace of uv may be a library that is installed with pip.
-    has_trace_of_uv = "uv" in tool or backend == "uv_build"
-    return "uv" if has_trace_of_uv or "build-system" not in document else None
+    has_trace_of_uv = "uv" in tools or backend == "uv_build"
+    return "uv" if has_trace_of_uv or "build-system" not in project.document else None
 
 
 def _folders_that_may_own(env_root: Path, named: Path) -> list[Path]:
@@ -87,28 +87,7 @@ def _uv_environment(folder: Path) -> Path:
 def _is_workspace_member(folder: Path) -> bool:
     """uv uses the .venv and the settings of the workspace's root, and never a member's."""
     for root in folder.parents:
-        try:
-            document = read(root / "pyproject.toml")
-        except UsageError:
-            continue
-        if workspace := table(document, "tool", "uv", "workspace"):
-            return folder in workspace_members(root, workspace)
+        with contextlib.suppress(UsageError):
+            if workspace := PyProject.read(root).table(*UV, "workspace"):
+                return folder in workspace_members(root, workspace)
     return False
-
-
-def read(file: Path) -> dict[str, Any]:
-    if not os.path.isfile(file):
-        return {}
-    try:
-        return schema.read_toml(file)
-    except (OSError, ValueError) as error:
-        hint = "Correct the file, or give the environment a name other than .venv."
-        raise UsageError("bad-project", f"Cannot read the project's {file}: {error}", hint) from None
-
-
-def table(document: dict[str, Any], *keys: str) -> dict[str, Any]:
-    """The table that these keys lead to. Empty if there is none."""
-    for key in keys:
-        value = document.get(key)
-        document = value if isinstance(value, dict) else {}
-    return document

@@ -1,6 +1,5 @@
 """The lines that put a stack and its guard into a Poetry or a Pipenv project."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -34,19 +33,22 @@ def advise(project: Project, inventory: Inventory) -> None:
         return
     if wheel:
         wheel.save(project.folder)
-    lines = for_poetry(team) if project.manager == "poetry" else for_pipenv(team, plan)
+    advice = lines(project.manager, team, plan)
     manager = project.manager.capitalize()
-    logger.warning("%s will undo this unless %s says the same:\n\n%s", manager, project.file, lines)
+    logger.warning("%s will undo this unless %s says the same:\n\n%s", manager, project.file, advice)
 
 
-def for_poetry(team: Team, packages: Sequence[str] = ()) -> str:
+def lines(manager: str, team: Team, plan: Plan, packages: Sequence[str] = ()) -> str:
+    return _for_poetry(team, packages) if manager == "poetry" else _for_pipenv(team, plan, packages)
+
+
+def _for_poetry(team: Team, packages: Sequence[str]) -> str:
     """A group of its own, which Poetry installs by default and leaves out of the published package."""
     entries = _entries(team, packages)
     # There Poetry finds no such release, and says so. It must not install the project without a TensorFlow.
     for platform in team.other_platforms:
-        entries["tensorflow"].append(
-            _inline("version", f"=={team.stack.tensorflow}", platform_marker(platform))
-        )
+        entry = _inline("version", f"=={team.stack.tensorflow}", platform_marker(platform))
+        entries["tensorflow"].append(entry)
     if team.guard_wheel:
         entries[guard.NAME] = [_inline("path", team.guard_wheel.file_name, team.guard_marker)]
 
@@ -61,7 +63,7 @@ def for_poetry(team: Team, packages: Sequence[str] = ()) -> str:
     return f"{heading}[tool.poetry.group.{GROUP}.dependencies]\n{table.as_string()}"
 
 
-def for_pipenv(team: Team, plan: Plan, packages: Sequence[str] = ()) -> str:
+def _for_pipenv(team: Team, plan: Plan, packages: Sequence[str]) -> str:
     """A Pipfile has one entry for a name. Where platforms differ, the machine that asked gets its own."""
     here = plan.machine.markers(plan.python)
     table = tomlkit.table()
@@ -90,9 +92,8 @@ def _entries(team: Team, packages: Sequence[str]) -> dict[str, list[Any]]:
         entries[requirement.name].append(_inline("version", str(requirement.specifier) or "*", marker))
     for line in packages:
         requirement = Requirement(line)
-        entries[requirement.name] = [
-            _inline("version", str(requirement.specifier), str(requirement.marker or ""))
-        ]
+        entry = _inline("version", str(requirement.specifier), str(requirement.marker or ""))
+        entries[requirement.name] = [entry]
     return entries
 
 
@@ -110,6 +111,6 @@ def _by_platform_system(marker: str) -> str:
     It would look for tensorflow-intel, which is for Windows, and which some releases lack.
     """
     systems = {"darwin": "Darwin", "linux": "Linux", "win32": "Windows"}
-    return re.sub(
-        r"sys_platform == '(\w+)'", lambda found: f"platform_system == '{systems[found[1]]}'", marker
-    )
+    for name, system in systems.items():
+        marker = marker.replace(f"sys_platform == '{name}'", f"platform_system == '{system}'")
+    return marker

@@ -52,9 +52,8 @@ class Lockfile:
         found = {}
         for name in names:
             for entry in self.by_name.get(name, ()):
-                if "version" in entry and any(
-                    _holds(each, markers) for each in entry.get("resolution-markers", [""])
-                ):
+                is_for_machine = any(_holds(each, markers) for each in entry.get("resolution-markers", [""]))
+                if is_for_machine and "version" in entry:
                     found[name] = entry["version"]
         return found
 

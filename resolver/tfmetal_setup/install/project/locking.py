@@ -38,11 +38,8 @@ def lock(draft: Draft, team: Team, old: Lockfile) -> Lockfile:
     for target in team.targets:
         for need in map(parse_requirement, bounds.constraints(team.matrix, target.at, {})):
             is_broken = forbids(need, new.versions(target.markers, need.name))
-            if (
-                is_broken
-                and need.name not in team.matrix.plugins
-                and new.is_asked_for(need.name, target.markers)
-            ):
+            is_plugin = need.name in team.matrix.plugins
+            if is_broken and not is_plugin and new.is_asked_for(need.name, target.markers):
                 unmet[str(need)].append(target.platform)
     if unmet:
         draft.extend(CONSTRAINTS, [f"{bound} ; {platform_marker(*unmet[bound])}" for bound in unmet])
@@ -96,7 +93,5 @@ def _require_no_secrets(draft: Draft, new_addresses: set[str]) -> None:
         is_users = address.rstrip("/").partition("://")[2] in of_project
         if not (is_commit or is_users) and addresses.without_secrets(address) != address:
             message = f"{address} may hold a secret, which uv would write into uv.lock."
-            hint = (
-                "Give that index its login through ~/.netrc, or name it in pyproject.toml if it is no secret."
-            )
+            hint = "Give that index its login in ~/.netrc, or name it in pyproject.toml if it is no secret."
             raise UsageError("bad-project", message, hint)

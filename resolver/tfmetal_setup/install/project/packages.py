@@ -7,16 +7,12 @@ from urllib.parse import unquote, urlsplit
 
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install import mirror
-from tfmetal_setup.install.project import table
 from tfmetal_setup.install.project.draft import Draft
-from tfmetal_setup.install.project.pyproject import GROUP, UV, PyProject
+from tfmetal_setup.install.project.pyproject import GROUP, UV, Keys, PyProject
 from tfmetal_setup.matrix import bounds
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.requirements import Line
 from tfmetal_setup.util import addresses, files
-
-# How uv's commands name a list, by the key of the table that holds it.
-_OPTIONS = {"optional-dependencies": "--optional", "dependency-groups": "--group"}
 
 
 def to_add(project: PyProject, plan: Plan) -> list[str]:
@@ -54,10 +50,14 @@ def remove(draft: Draft, names: Collection[str]) -> None:
     project = draft.pyproject
     for keys in project.lists():
         if listed := sorted({line.name for line in project.lines_at(keys) if line.name in names}):
-            options = (
-                [_OPTIONS[keys[-2]], keys[-1]] if keys[-2] in _OPTIONS else ["--dev"] * (keys[0] == "tool")
-            )
-            draft.edit_with_uv("remove", *options, *listed)
+            draft.edit_with_uv("remove", *_options_for(keys), *listed)
+
+
+def _options_for(keys: Keys) -> list[str]:
+    """How uv's commands name the list at these keys."""
+    if option := {"optional-dependencies": "--optional", "dependency-groups": "--group"}.get(keys[-2]):
+        return [option, keys[-1]]
+    return ["--dev"] if keys[0] == "tool" else []
 
 
 def _relative(line: Line, folder: Path) -> str:
@@ -75,7 +75,7 @@ def _require_no_source_of_pips(project: PyProject) -> None:
     of_pip = [source for source in mirror.extra_sources() if "://" in source]
     if main_index := mirror.from_pip().get("UV_DEFAULT_INDEX"):
         of_pip.append(f"--index-url {main_index}")
-    settings = table(project.document, *UV)
+    settings = project.table(*UV)
     has_own = not {"index", "index-url", "extra-index-url", "find-links"}.isdisjoint(settings)
     of_uv = os.environ.get("UV_INDEX") or os.environ.get("UV_FIND_LINKS")
     if of_pip and not (has_own or of_uv or (project.folder / "uv.toml").exists()):

@@ -13,12 +13,11 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from tfmetal_setup.errors import UsageError
-from tfmetal_setup.install import project
-from tfmetal_setup.install.project import table
 from tfmetal_setup.planning import ranges
 from tfmetal_setup.planning.requirements import GUARD, Line
 from tfmetal_setup.planning.requirements.pyproject import workspace_members
 from tfmetal_setup.planning.requirements.wanted import PythonBound
+from tfmetal_setup.util import schema
 
 FILE = "pyproject.toml"
 GROUP = "tfmetal"  # holds the guard where `dependencies` cannot
@@ -29,28 +28,45 @@ DEPENDENCIES = ("project", "dependencies")
 UV = ("tool", "uv")
 CONSTRAINTS = (*UV, "constraint-dependencies")
 
+_OUR_WHEEL = re.compile(r"(tfmetal_guard-\d[\w.]*\+g\w+|tensorflow-[\d.]+\+empty)-py3-none-any\.whl")
+
 
 @dataclass(frozen=True)
 class PyProject:
     folder: Path
     document: dict[str, Any]  # the root's pyproject.toml
 
+    @classmethod
+    def read(cls, folder: Path) -> "PyProject":
+        """Empty if the folder has no such file."""
+        file = folder / FILE
+        try:
+            return cls(folder, schema.read_toml(file) if os.path.isfile(file) else {})
+        except (OSError, ValueError) as error:
+            hint = "Correct the file, or give the environment a name other than .venv."
+            raise UsageError("bad-project", f"Cannot read the project's {file}: {error}", hint) from None
+
     @property
     def file(self) -> Path:
         return self.folder / FILE
 
+    def table(self, *keys: str) -> dict[str, Any]:
+        """Empty if these keys lead to no table."""
+        found = self.get(*keys) if keys else self.document
+        return found if isinstance(found, dict) else {}
+
     def get(self, *keys: str) -> Any:
-        return table(self.document, *keys[:-1]).get(keys[-1])
+        return self.table(*keys[:-1]).get(keys[-1])
 
     @functools.cached_property
     def members(self) -> list["PyProject"]:
-        folders = workspace_members(self.folder, table(self.document, *UV, "workspace"))
-        return [PyProject(folder, project.read(folder / FILE)) for folder in folders]
+        folders = workspace_members(self.folder, self.table(*UV, "workspace"))
+        return [PyProject.read(folder) for folder in folders]
 
     @property
     def uses_group(self) -> bool:
         """Whether `dependencies` is missing, or would be published in a wheel."""
-        is_package = table(self.document, *UV).get("package", "build-system" in self.document)
+        is_package = self.table(*UV).get("package", "build-system" in self.document)
         return bool(is_package) or not self.has_dependencies
 
     @property
@@ -62,23 +78,19 @@ class PyProject:
         """Each list of requirements in the root's file."""
         yield DEPENDENCIES
         for keys in (("project", "optional-dependencies"), ("dependency-groups",)):
-            yield from ((*keys, name) for name in table(self.document, *keys))
+            yield from ((*keys, name) for name in self.table(*keys))
         yield (*UV, "dev-dependencies")
 
     def lines_at(self, keys: Keys) -> list[Line]:
         entries, where = self.get(*keys), os.path.relpath(self.file)
-        return (
-            [parse(each, where) for each in entries if isinstance(each, str)]
-            if isinstance(entries, list)
-            else []
-        )
+        texts = entries if isinstance(entries, list) else []
+        return [parse(text, where) for text in texts if isinstance(text, str)]
 
     @functools.cached_property
     def lines(self) -> list[Line]:
         """Of every list, and of every member. uv locks them all together, so each binds the stack."""
-        return [
-            line for each in (self, *self.members) for keys in each.lists() for line in each.lines_at(keys)
-        ]
+        projects = (self, *self.members)
+        return [line for each in projects for keys in each.lists() for line in each.lines_at(keys)]
 
     @property
     def constraints(self) -> list[Line]:
@@ -98,10 +110,7 @@ class PyProject:
     def wheel_of(self, name: str) -> str:
         """The file of the guard, or of an empty `tensorflow`, if this tool put one beside pyproject.toml."""
         path = str(self.get(*UV, "sources", name, "path"))
-        is_ours = re.fullmatch(
-            r"(tfmetal_guard-\d[\w.]*\+g\w+|tensorflow-[\d.]+\+empty)-py3-none-any\.whl", path
-        )
-        return path if is_ours else ""
+        return path if _OUR_WHEEL.fullmatch(path) else ""
 
     @functools.cached_property
     def extra(self) -> str:

@@ -144,9 +144,8 @@ def _loosen(draft: Draft, team: Team) -> None:
             continue
         is_against = any(_against(team, target, [line]) for target in targets)
         text = line.from_index(SpecifierSet()).text if is_against else line.text
-        if line.name in team.matrix.distributions and not any(
-            line.name in each.packages for each in team.targets
-        ):
+        is_in_stack = any(line.name in each.packages for each in team.targets)
+        if line.name in team.matrix.distributions and not is_in_stack:
             text = re.sub(r"^[\w.-]+", "tensorflow", text)
         if text != line.text:
             with draft.editing(DEPENDENCIES) as project:

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -16,10 +15,10 @@ from tfmetal_setup.errors import ConflictError, InstallError
 from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.install.resolution.result import Resolution
-from tfmetal_setup.install.resolution.solver import Solver, pins
+from tfmetal_setup.install.resolution.solver import Solver, pins, solving
 from tfmetal_setup.matrix import bounds, lock, minor
 from tfmetal_setup.planning import requirements
-from tfmetal_setup.planning.fit import cautions, objection
+from tfmetal_setup.planning.fit import cautions, misfits
 from tfmetal_setup.planning.requirements import Line
 from tfmetal_setup.util import addresses, wheels
 from tfmetal_setup.util.logs import logger
@@ -31,7 +30,7 @@ def resolve(goal: Goal) -> Resolution:
     if goal.stack.items() <= goal.base.items() and not (wanted.lines or goal.check_needs):
         return Resolution()
     logger.info("Resolving the packages for TensorFlow %s on Python %s", goal.at.tensorflow, goal.at.python)
-    if why := objection(goal.matrix, goal.situation, goal.stack, wanted):
+    for _, why in misfits(wanted, goal.matrix, goal.situation, goal.stack):
         raise ConflictError("conflict", f"{why[0].upper()}{why[1:]}.", "Loosen the packages' versions.")
     markers = goal.at.machine.markers(goal.at.python)
     lines = [line for line in wanted.lines if line.applies(markers)]
@@ -54,9 +53,8 @@ def resolve(goal: Goal) -> Resolution:
     found = replace(found, hashes=dict(hashes), notes=tuple(notes))
     unhashed = [line for name, line in found.lines().items() if not hashes[name]]
     if wanted.require_hashes and unhashed:
-        raise requirements.refusal(
-            [f"{line}: it has no hash, and --require-hashes is set" for line in unhashed]
-        )
+        problem = "it has no hash, and --require-hashes is set"
+        raise requirements.refusal([f"{line}: {problem}" for line in unhashed])
     return found
 
 
@@ -82,16 +80,12 @@ def unavailable(goal: Goal, names: Collection[str]) -> dict[str, str]:
 
 def count_without_wheels(goal: Goal) -> int:
     """How many of the pinned packages would have to be built."""
-    lines = [
-        line.without_marker()
-        for line in goal.packages.lines
-        if line.pin and not (line.url or line.from_conda)
-    ]
+    pinned = [line for line in goal.packages.lines if line.pin and not (line.url or line.from_conda)]
     with _solver(goal) as solver:
         try:
-            return len(solver.without_wheels(lines))
+            return len(solver.without_wheels([line.without_marker() for line in pinned]))
         except ConflictError:  # one of them has no source either, which is worse
-            return len(lines) + 1
+            return len(pinned) + 1
 
 
 def _unavailable_at(origin: str | None, solver: Solver, versions: dict[str, str]) -> dict[str, str]:
@@ -121,11 +115,9 @@ def _origin(goal: Goal, name: str) -> str | None:
 @contextlib.contextmanager
 def _solver(goal: Goal) -> Iterator[Solver]:
     python = goal.current.env.python if goal.current and not goal.is_rebuild else Path(sys.executable)
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Solver(
-            at=goal.situation,
-            python=python,
-            scratch=Path(scratch),
+    with solving(goal.situation, python) as solver:
+        yield replace(
+            solver,
             sources=sources.in_effect(goal.packages.sources),
             preferred={name: goal.before[name] for name in goal.carried} | goal.base,
             stack=goal.stack.keys(),
@@ -223,7 +215,7 @@ def _solve_with(
     raise ConflictError("conflict", "\n".join([*reasons, conflict.message]), conflict.hint)
 
 
-def _prefer_wheels(goal: Goal, solver: Solver, lines: Sequence[str], limits: Sequence[str]) -> Resolution:
+def _prefer_wheels(goal: Goal, solver: Solver, lines: list[str], limits: Sequence[str]) -> Resolution:
     """Where a compiled package's newest release has no wheel for this machine, take the newest that has."""
     found = _only_new(goal, solver.solve(lines, limits))
     only_binary: list[str] = []
@@ -233,11 +225,12 @@ def _prefer_wheels(goal: Goal, solver: Solver, lines: Sequence[str], limits: Seq
             older = _only_new(goal, solver.solve(lines, limits, [*only_binary, name]))
         except ConflictError:
             continue
-        if name not in older.versions:
+        # A wheel of that name on another index may be a stranger's.
+        if name not in older.versions or older.origins.get(name) != found.origins.get(name):
             continue
-        files = solver.wheels([f"{name}=={older.versions[name]}"])[name]
+        files = solver.files([f"{name}=={older.versions[name]}"])[name]
         # A package of pure Python builds anywhere, so its newest release is the better one.
-        if not any("-none-any" in file for file in files):
+        if not any("-none-any" in file.address for file in files):
             found = older
             only_binary.append(name)
     return found

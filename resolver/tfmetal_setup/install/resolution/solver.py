@@ -1,11 +1,14 @@
 """Ask uv's resolver questions, through `uv pip compile`. Nothing here installs."""
 
+import contextlib
 import re
+import tempfile
 import tomllib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomlkit
 from packaging.utils import canonicalize_name
@@ -31,6 +34,11 @@ _ASKED_FOR = re.compile(r"you require (?P<name>[\w.-]+)")
 _INDEX_FAILED = re.compile(r"\b40[13] |network was disabled")
 
 
+class File(NamedTuple):
+    address: str
+    sha256: str  # empty if the index lists none
+
+
 @dataclass(frozen=True, kw_only=True)
 class Solver:
     at: Situation
@@ -40,7 +48,6 @@ class Solver:
     preferred: Mapping[str, str] = field(default_factory=dict)
     stack: Collection[str] = ()  # an index that lacks one of these is itself at fault
     asked_by: Mapping[str, Line] = field(default_factory=dict)  # the user's line for each name
-    in_order: bool = False  # take a package from the first index that fits, and not the newest of all
     tied: Mapping[str, str] = field(default_factory=dict)  # the one source of some packages
     project: Path | None = None  # see `tying`
     _names: dict[str, str] = field(default_factory=dict)
@@ -78,7 +85,7 @@ class Solver:
         file.write_text(tomlkit.dumps(document), encoding="utf-8")
         return replace(self, tied=tied, project=file)
 
-    def _index_of_each(self, packages: Iterable[str]) -> dict[str, str]:
+    def _index_of_each(self, packages: Collection[str]) -> dict[str, str]:
         """The address of the index that has each package. Those from a folder of wheels are left out."""
         # With nothing to resolve, uv only prints its settings. They have the passwords that annotations lack.
         settings = self._compile([], ["--emit-index-url", "--emit-find-links"])
@@ -92,28 +99,23 @@ class Solver:
             name: each for name, origin in origins for each in configured if addresses.is_same(each, origin)
         }
 
-    def solve(
-        self, lines: Sequence[str], bounds: Sequence[str], only_binary: Sequence[str] = ()
-    ) -> Resolution:
-        """Raises ConflictError."""
-
-        def attempt(in_order: bool) -> Resolution:
-            return replace(self, in_order=in_order)._solve(lines, bounds, only_binary)
-
-        return sources.extra_indexes_first(self.sources, attempt, ConflictError)
-
-    def _solve(self, lines: Sequence[str], bounds: Sequence[str], only_binary: Sequence[str]) -> Resolution:
-        options: list[uv.Argument] = ["--annotation-style", "line", "--emit-index-annotation"]
-        options += ["--constraints", write_lines(self.scratch / "bounds.txt", bounds)]
+    def compile(self, lines: list[str], bounds: Iterable[str], excluded: Iterable[str], *options: str) -> str:
+        """uv's list of what these lines need. Raises ConflictError."""
+        files: list[uv.Argument] = ["--constraints", write_lines(self.scratch / "bounds.txt", bounds)]
+        files += ["--excludes", write_lines(self.scratch / "excludes.txt", excluded)]
         # uv keeps the versions that it finds in its output file, where they fit.
-        options += ["--output-file", write_lines(self.scratch / "out.txt", pins(self.preferred))]
-        # The guard is on no index, and a project may depend on it.
-        options += ["--excludes", write_lines(self.scratch / "excludes.txt", [GUARD])]
-        options += [f"--only-binary={name}" for name in only_binary]
+        files += ["--output-file", write_lines(self.scratch / "out.txt", pins(self.preferred))]
+        return self._compile(lines, [*options, *files])
+
+    def solve(self, lines: list[str], bounds: Sequence[str], binary: Sequence[str] = ()) -> Resolution:
+        """The packages in `binary` must have a wheel. Raises ConflictError."""
+        options = ["--annotation-style", "line", "--emit-index-annotation"]
+        options += [f"--only-binary={name}" for name in binary]
         if self.project:
             options += ["--group", f"{self.project}:tied"]
+        # The guard is on no index, and a project may depend on it.
+        output = self.compile(lines, bounds, [GUARD], *options)
 
-        output = self._compile(lines, options)
         versions, direct, needed_by = {}, {}, []
         for annotated in output.splitlines():
             line, _, via = (part.rstrip() for part in annotated.partition(" # via "))
@@ -134,14 +136,16 @@ class Solver:
 
     def without_wheels(self, lines: list[str]) -> list[str]:
         """Those of these packages that this machine would have to build."""
-        return [name for name, files in self.wheels(lines).items() if not files]
+        return [package["name"] for package in self._describe(lines) if not package.get("wheels")]
 
-    def wheels(self, lines: list[str]) -> dict[str, list[str]]:
-        """For each of these packages, the addresses of the wheels that this machine could install."""
-        return {
-            package["name"]: [wheel.get("url") or wheel["path"] for wheel in package.get("wheels", ())]
-            for package in self._describe(lines)
-        }
+    def files(self, lines: list[str], *options: str) -> dict[str, list[File]]:
+        """Each package's files for this machine, or with --universal for any. Wheels come first."""
+        found = defaultdict(list)
+        for package in self._describe(lines, *options):
+            for file in filter(None, (*package.get("wheels", ()), package.get("sdist"))):
+                address = file.get("url") or Path(file["path"]).absolute().as_uri()
+                found[package["name"]].append(File(address, file.get("hashes", {}).get("sha256", "")))
+        return found
 
     def name_of(self, line: str) -> str:
         """The name of the package at a bare path or address."""
@@ -172,14 +176,18 @@ class Solver:
                 missing.add(name)
         return missing
 
-    def _describe(self, lines: list[str]) -> list[dict[str, Any]]:
+    def _describe(self, lines: list[str], *options: str) -> list[dict[str, Any]]:
         if not lines:
             return []
-        text = self._compile(lines, ["--no-deps", "--format", "pylock.toml"])
+        text = self._compile(lines, ["--no-deps", "--format", "pylock.toml", *options])
         return list(tomllib.loads(text).get("packages", ()))
 
-    def _compile(self, lines: Iterable[str], options: Sequence[uv.Argument]) -> str:
-        done = self._attempt(lines, options)
+    def _compile(self, lines: Collection[str], options: list[uv.Argument]) -> str:
+        # The indexes are tried in order, so that a private package never loses to a stranger's higher number.
+        done = self._attempt(lines, options, in_order=True)
+        # An extra index may have a release, but not its wheel for the machine. pip then looks further.
+        if _is_verdict(done.stderr) and sources.has_extra_index(self.sources):
+            done = self._attempt(lines, options)
         if done.returncode == 0:
             return done.stdout
         missing = _NO_PACKAGE.search(done.stderr)
@@ -199,17 +207,26 @@ class Solver:
         hint = f"Ask for {meant}{place}, which provides it." if meant else f"Check its spelling{place}."
         return UsageError("no-package", f"The index has no package named {name}.", hint)
 
-    def _attempt(self, lines: Iterable[str], options: Sequence[uv.Argument]) -> uv.Result:
+    def _attempt(self, lines: Iterable[str], options: list[uv.Argument], in_order: bool = False) -> uv.Result:
         machine = self.at.machine
         if machine.macos:
             # Spelled out, because under Rosetta this interpreter would speak for Intel.
             machine = replace(machine, described=True)
         platform, variables = uv.target(machine)
+        if "--universal" in options or "--python-platform" in options:
+            platform = []
         variables |= sources.variables(self.sources)
         python = ["--python", str(self.python), "--python-version", str(self.at.python)]
         file = write_lines(self.scratch / "in.txt", [*self.sources, *lines])
-        arguments = [*python, *platform, *sources.options(self.sources, in_order=self.in_order), *options]
+        arguments = [*python, *platform, *sources.options(self.sources, in_order=in_order), *options]
         return uv.attempt("pip", "compile", file, "--no-header", *arguments, **variables)
+
+
+@contextlib.contextmanager
+def solving(at: Situation, python: Path) -> Iterator[Solver]:
+    """A solver for the main index, with a scratch folder of its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Solver(at=at, python=python, scratch=Path(scratch))
 
 
 def pins(versions: Mapping[str, str]) -> list[str]:

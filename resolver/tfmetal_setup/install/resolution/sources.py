@@ -1,15 +1,11 @@
 """Where packages may come from, beside the user's main index. A source is an option line, as pip reads it."""
 
-import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 from tfmetal_setup.install import mirror
 from tfmetal_setup.util import addresses
-
-_T = TypeVar("_T")
 
 _PLACES = ("--index-url", "--extra-index-url", "--find-links")
 
@@ -23,9 +19,7 @@ def places(sources: Iterable[str]) -> list[str]:
     """The indexes and folders among them, with the extra indexes that uv's variables name."""
     of_uv = " ".join(os.environ.get(name, "") for name in ("UV_INDEX", "UV_EXTRA_INDEX_URL")).split()
     unnamed = [re.sub(r"^[\w.-]+=", "", index) for index in of_uv]
-    return [source for source in sources if is_place(source)] + [
-        f"--extra-index-url {url}" for url in unnamed
-    ]
+    return [*filter(is_place, sources), *(f"--extra-index-url {url}" for url in unnamed)]
 
 
 def is_place(source: str) -> bool:
@@ -39,6 +33,10 @@ def is_folder(source: str) -> bool:
 
 def address_of(source: str) -> str:
     return source.partition(" ")[2]
+
+
+def is_same(first: str, second: str) -> bool:
+    return addresses.is_same(address_of(first), address_of(second))
 
 
 def matching(address: str, sources: Iterable[str]) -> str | None:
@@ -60,24 +58,11 @@ def only(source: str, others: Iterable[str]) -> tuple[str, ...]:
     return (f"--index-url {address_of(source)}", *flags)
 
 
-def extra_indexes_first(
-    sources: Sequence[str], attempt: Callable[[bool], _T], failure: type[Exception]
-) -> _T:
-    """Resolve with the indexes in order, so that a private package never loses to a stranger's higher number.
-
-    That fails where an extra index has a release, but not its wheel for the machine. pip then looks further.
-    """
-    if _has_extra_index(sources):
-        with contextlib.suppress(failure):
-            return attempt(True)
-    return attempt(False)
-
-
 def options(sources: Sequence[str], *, in_order: bool = False) -> list[str]:
     """The arguments that make uv treat these option lines as pip does, or try the extra indexes first."""
     # pip looks in every index for a release that fits, where uv stops at the first that knows the name.
     arguments = []
-    if _has_extra_index(sources):
+    if has_extra_index(sources):
         arguments += ["--index-strategy", "unsafe-first-match" if in_order else "unsafe-best-match"]
     for source in sources:
         if source.startswith("--trusted-host "):  # uv ignores it in a file
@@ -91,5 +76,5 @@ def variables(sources: Sequence[str]) -> dict[str, str]:
     return {"UV_DEFAULT_INDEX": main_indexes[-1]} if main_indexes else {}
 
 
-def _has_extra_index(sources: Sequence[str]) -> bool:
+def has_extra_index(sources: Sequence[str]) -> bool:
     return any(source.startswith("--extra-index-url") for source in sources)

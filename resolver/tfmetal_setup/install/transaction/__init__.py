@@ -51,11 +51,9 @@ def reading(path: str | os.PathLike[str]) -> Iterator[Environment]:
     root = _root_of(path)
     with lock.shared(root):
         if journal.find(root):
-            raise CheckError(
-                "interrupted",
-                f"A change to {root} was interrupted, so the environment may be incomplete.",
-                f"Run that command again, or undo it: tfmetal-setup doctor {shlex.quote(str(root))} --fix",
-            )
+            message = f"A change to {root} was interrupted, so the environment may be incomplete."
+            hint = f"Run that command again, or undo it: tfmetal-setup doctor {shlex.quote(str(root))} --fix"
+            raise CheckError("interrupted", message, hint)
         yield environment.find(path)
 
 
@@ -100,11 +98,9 @@ def _conclude(change: Journal) -> Path | None:
     try:
         snapshot.roll_back(change)
     except OSError as error:
-        raise InstallError(
-            "undo-failed",
-            f"Could not undo the change to {change.root}: {error}\nThe old files are safe in {change.old}.",
-            "Put that right, then run the command again. It will finish undoing the change first.",
-        ) from error
+        message = f"Could not undo the change to {change.root}: {error}\nThe old files are in {change.old}."
+        hint = "Put that right, then run the command again. It will finish undoing the change first."
+        raise InstallError("undo-failed", message, hint) from error
     return cleanup.clear_up(change)
 
 

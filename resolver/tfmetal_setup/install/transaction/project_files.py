@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install.transaction.journal import Journal
-from tfmetal_setup.util import files
+from tfmetal_setup.util import files, trees
 from tfmetal_setup.util.logs import logger
 
 
@@ -73,7 +73,7 @@ def restore(journal: Journal) -> None:
 
     for name in ProjectEdit(journal.project, before, after).changed:
         if name in before and now[name] != before[name]:
-            copy = files.unused_old_name(journal.project / name)
+            copy = trees.unused(journal.project / f"{name}.old")
             files.write(copy, before[name])
             logger.warning("The project was edited meanwhile, so %s stays. The old one is %s", name, copy)
 

@@ -45,21 +45,17 @@ def read(packages: Iterable[str], files: Iterable[Path], extras: Iterable[str] =
     if collector.problems:
         raise refusal(collector.problems)
     if unknown := sorted(asked - offered):
-        hint = (
-            f"Choose from {', '.join(sorted(offered))}." if offered else "Name the file that has it with -r."
-        )
-        raise UsageError(
-            "bad-requirements", f"No file has an extra or group named {brief(unknown[0])}.", hint
-        )
+        message = f"No file has an extra or group named {brief(unknown[0])}."
+        hint = f"Choose from {', '.join(sorted(offered))}." if offered else "Name its file with -r."
+        raise UsageError("bad-requirements", message, hint)
 
     if paths and collector.wanted == Requirements():
         listed = ", ".join(map(os.path.relpath, paths))
         collector.wanted.changes.append(f"{listed}: no package is listed there")
     if collector.conda_only:
         listed = ", ".join(dict.fromkeys(collector.conda_only))
-        collector.wanted.changes.append(
-            f"{listed}: dropped, as conda's own libraries and programs are not for pip"
-        )
+        change = "dropped, as conda's own libraries and programs are not for pip"
+        collector.wanted.changes.append(f"{listed}: {change}")
     return collector.wanted
 
 

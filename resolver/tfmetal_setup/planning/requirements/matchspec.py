@@ -58,9 +58,8 @@ def note_channels(collector: Collector, channels: Iterable[str], place: Place) -
     """A file does not say which of its packages come from a private channel."""
     for channel in channels:
         if not names.is_public_channel(channel):
-            collector.note(
-                channel, place, "this channel is not read, so check that no package here is its own"
-            )
+            change = "this channel is not read, so check that no package here is its own"
+            collector.note(channel, place, change)
 
 
 def _split(rest: str) -> tuple[str, str]:

@@ -41,9 +41,8 @@ def is_public_channel(channel: str) -> bool:
 
 def is_conda_only(name: str) -> bool:
     conda = _load()["conda"]
-    return name not in conda["python"] and any(
-        fnmatch.fnmatchcase(name, each) for each in conda["not_python"]
-    )
+    is_listed = any(fnmatch.fnmatchcase(name, each) for each in conda["not_python"])
+    return is_listed and name not in conda["python"]
 
 
 @functools.cache

@@ -28,9 +28,8 @@ def read(collector: Collector, file: Path) -> None:
     for key, value in schema.load(dict, arguments.get("extras_require") or {}).items():
         # The key "gpu:os_name == 'posix'" puts a marker on an extra, and ":os_name == 'posix'" on no extra.
         name, _, marker = str(key).partition(":")
-        groups.setdefault(name, []).extend(
-            f"{text} ; {marker}" if marker else text for text in _entries(value)
-        )
+        texts = [f"{text} ; {marker}" if marker else text for text in _entries(value)]
+        groups.setdefault(name, []).extend(texts)
     required = [(text, place) for text in groups.pop("")]
     for text, here in (*required, *collector.in_groups(groups, str(arguments.get("name")), place)):
         if text.startswith("file:") and file.suffix.lower() == ".cfg":

@@ -48,16 +48,13 @@ class Wheel:
         return cls(name, version, tags)
 
     def is_for(self, platform: str) -> bool:
-        return any(
-            tag.platform == "any" or re.fullmatch(_PLATFORM_TAGS[platform], tag.platform) for tag in self.tags
-        )
+        return any(re.fullmatch(f"any|{_PLATFORM_TAGS[platform]}", tag.platform) for tag in self.tags)
 
     def runs_on(self, python: Version) -> bool:
         for tag in self.tags:
             built_for = re.fullmatch(r"cp3(\d+)", tag.interpreter)
-            is_this = tag.interpreter == f"cp3{python.minor}" and not tag.abi.endswith(
-                "t"
-            )  # t: free-threaded
+            is_free_threaded = tag.abi.endswith("t")
+            is_this = tag.interpreter == f"cp3{python.minor}" and not is_free_threaded
             if is_this or tag.interpreter.startswith("py"):
                 return True
             if built_for and tag.abi == "abi3" and int(built_for[1]) <= python.minor:
