@@ -21,6 +21,7 @@ from tfmetal_setup import environment
 from tfmetal_setup import settings as tool_settings
 from tfmetal_setup.environment import guard
 from tfmetal_setup.install import transaction
+from tfmetal_setup.install.transaction import journal
 from tfmetal_setup.util import wheels
 from toy_team import make_conda, write_project
 
@@ -161,7 +162,7 @@ def test_any_kill_then_any_edit_then_any_command_loses_nothing(backend, killed, 
     for name in (then, "fix" if backend == "conda" else "force"):
         run(name)
         assert lost() <= {"../uv.lock"}
-    assert not transaction.interrupted(env)
+    assert not journal.find(env)
 
 
 @pytest.mark.parametrize("backend", ["venv", "uv project"])

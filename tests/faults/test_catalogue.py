@@ -62,11 +62,9 @@ def test_paths_that_quoting_alone_would_get_wrong(env, shown):
     assert f"doctor {shown} --fix" in finding("plugin-mismatch", env=env).fix
 
 
-def test_detail_and_severity():
-    found = finding("numpy-mismatch", detail="NumPy 2.2 is installed.", severity="warning")
+def test_a_detail_joins_the_cause():
+    found = finding("numpy-mismatch", detail="NumPy 2.2 is installed.")
     assert found.cause.endswith("or Keras (NumPy 2.2 is installed).")
-    assert found.severity == "warning"
-    assert finding("dropped-relu").severity == "error"
 
 
 def test_the_troubleshooting_page_is_current():

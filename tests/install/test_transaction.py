@@ -6,13 +6,15 @@ import io
 import itertools
 import os
 import shutil
+import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from accidents import contents, killed_at
-from tfmetal_setup import SetupError
+from tfmetal_setup import SetupError, doctor
 from tfmetal_setup.environment import ownership
 from tfmetal_setup.install import transaction
 from tfmetal_setup.install.transaction import journal
@@ -344,7 +346,15 @@ def test_reading_never_recovers_and_names_the_way_out(root):
     assert contents(root) == before
 
 
-def test_a_change_under_way_is_not_called_interrupted(root):
-    seen = []
-    change(root, "edit", meanwhile=lambda: seen.append(transaction.interrupted(root)))
-    assert seen == [False]
+def test_doctor_waits_for_a_change_under_way_and_does_not_call_it_interrupted(root, caplog):
+    diagnoses = []
+
+    def start_doctor():
+        diagnoses.append(pool.submit(doctor, root))
+        while "Waiting for another" not in caplog.text:
+            assert not diagnoses[0].done()
+            time.sleep(0.01)
+
+    with ThreadPoolExecutor() as pool:
+        change(root, "edit", meanwhile=start_doctor)
+    assert "interrupted" not in [finding.id for finding in diagnoses[0].result().findings]

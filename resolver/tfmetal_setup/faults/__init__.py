@@ -101,12 +101,10 @@ def fill(fix: str, env: str | None) -> str:
     return fix.replace("{env}", word)
 
 
-def finding(
-    id: str, *, env: str | None = None, detail: str = "", severity: Severity | None = None
-) -> Finding:
+def finding(id: str, *, env: str | None = None, detail: str = "") -> Finding:
     """The catalogue's words for a fault, with `detail` added to the cause in brackets."""
     fault = catalogue()[id]
-    return Finding(id, severity or fault.severity, with_detail(fault.cause, detail), fill(fault.fix, env))
+    return Finding(id, fault.severity, with_detail(fault.cause, detail), fill(fault.fix, env))
 
 
 def with_detail(cause: str, detail: str) -> str:

@@ -8,7 +8,7 @@ from typing import Literal
 from tfmetal_setup.environment import guard, origins, receipt
 from tfmetal_setup.errors import NoStackError
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.install.resolution import Resolution
+from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.install.transaction.project_files import ProjectEdit
 from tfmetal_setup.matrix.cures import covers, is_cure
 from tfmetal_setup.util import addresses

@@ -17,6 +17,7 @@ from tfmetal_setup.install.apply import Result, apply, preview
 from tfmetal_setup.install.backends import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.prove import Hold
+from tfmetal_setup.install.transaction import lock
 from tfmetal_setup.machine import Machine, describe
 from tfmetal_setup.matrix import load
 from tfmetal_setup.settings import StrPath
@@ -63,8 +64,9 @@ def doctor(
     if not (fix or dry_run):
         with reporting():
             env = environment.find(path)
-        inventory = Inventory(env, machine, receipt.matrix_for(env.root, matrix))
-        return Diagnosis(machine, env.root, examine(inventory))
+        with lock.shared(env.root):
+            inventory = Inventory(env, machine, receipt.matrix_for(env.root, matrix))
+            return Diagnosis(machine, env.root, examine(inventory))
 
     if machine.described and not dry_run:
         message = "A repair must be checked on the Mac itself."

@@ -14,7 +14,7 @@ from tfmetal_setup.environment import binaries, conda, drift, guard, needs, rece
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import NoStackError, UsageError
 from tfmetal_setup.faults import Finding, Severity, catalogue, fill, finding
-from tfmetal_setup.install import transaction
+from tfmetal_setup.install.transaction import journal
 from tfmetal_setup.machine import Machine
 from tfmetal_setup.matrix import Matrix, applying, evidence, minor
 from tfmetal_setup.matrix.cures import covers
@@ -267,7 +267,7 @@ def _location(current: Inventory) -> Findings:
 
 def _receipt(current: Inventory) -> Findings:
     env = current.env
-    if transaction.interrupted(env.root):
+    if journal.find(env.root):
         yield _finding(current, "interrupted")
     try:
         stored = receipt.read(env.root)

@@ -10,13 +10,13 @@ from tfmetal_setup.commands.export import requirements
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import UsageError, reporting
 from tfmetal_setup.install.team import Team, installed_stack
-from tfmetal_setup.machine import Device, describe
+from tfmetal_setup.machine import Device, Machine, describe
 from tfmetal_setup.matrix import load
 from tfmetal_setup.planning import request
 from tfmetal_setup.planning.choice import choose
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.redaction import brief
-from tfmetal_setup.settings import Options, StrPath
+from tfmetal_setup.settings import Options, Settings, StrPath
 from tfmetal_setup.util import addresses, files
 from tfmetal_setup.util.logs import logger
 
@@ -68,18 +68,13 @@ def export(
             plan = installed_stack(inventory)
             team = Team.for_plan(plan, plan.python if format == "requirements" else None)
             lines = [] if format == "requirements" else snapshot.requirement_lines(inventory, plan)
-        elif format != "pyproject":
-            chosen, machine = settings.gather(**options), describe(macos, chip)
-            matrix = load(chosen.matrix)
-            plan = choose(machine, replace(request.read(chosen, machine, matrix), is_for_team=True), matrix)
-            team = Team.for_plan(plan)
+        else:
+            chosen = settings.gather(**options)
+            plan, team = _choose(chosen, describe(macos, chip), folder if format == "pyproject" else None)
 
         if format == "pyproject" and file:
             from tfmetal_setup.commands.export import pyproject
 
-            if env is None:
-                chosen = settings.gather(**options)
-                plan, team = pyproject.choose(chosen, describe(macos, chip), file)
             overrule = env is not None or bool(chosen.tensorflow)
             text, written, team = pyproject.edit(plan, team, lines, file, overrule=overrule)
         elif format == "requirements":
@@ -90,6 +85,21 @@ def export(
             text = advice.lines(format, team, plan, lines)
             written = [team.guard_wheel.save(folder)] if team.guard_wheel else []
     return Export(plan, text, tuple(written), team.devices)
+
+
+def _choose(chosen: Settings, machine: Machine, project: Path | None) -> tuple[Plan, Team]:
+    """The best stack for a team, or for the uv project in this folder."""
+    matrix = load(chosen.matrix)
+    if project is None:
+        plan = choose(machine, replace(request.read(chosen, machine, matrix), is_for_team=True), matrix)
+        return plan, Team.for_plan(plan)
+
+    from tfmetal_setup.install.backends.uv_project import UvProject
+    from tfmetal_setup.install.project import Project
+
+    backend = UvProject(project / ".venv", machine, matrix, chosen, None, Project(project, "uv"))
+    plan = backend.plan()
+    return plan, backend.team_for(plan)
 
 
 def _check_format(format: str, output: object) -> None:

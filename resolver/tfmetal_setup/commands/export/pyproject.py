@@ -4,23 +4,13 @@ from pathlib import Path
 
 from tfmetal_setup.errors import UsageError
 from tfmetal_setup.install import project, pythons
-from tfmetal_setup.install.backends.uv_project import UvProject
 from tfmetal_setup.install.project import draft, packages, stack
 from tfmetal_setup.install.project.pyproject import FILE
 from tfmetal_setup.install.team import Team
-from tfmetal_setup.machine import Machine, detect
-from tfmetal_setup.matrix import load
+from tfmetal_setup.machine import detect
 from tfmetal_setup.planning.plan import Plan
-from tfmetal_setup.settings import Settings
 from tfmetal_setup.util import addresses
 from tfmetal_setup.util.logs import logger
-
-
-def choose(chosen: Settings, machine: Machine, file: Path) -> tuple[Plan, Team]:
-    owner = project.Project(file.parent, "uv")
-    backend = UvProject(file.parent / ".venv", machine, load(chosen.matrix), chosen, None, owner)
-    plan = backend.plan()
-    return plan, backend.team_for(plan)
 
 
 def edit(

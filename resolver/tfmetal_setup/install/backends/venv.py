@@ -12,7 +12,7 @@ from tfmetal_setup.install import guard as guard_installer
 from tfmetal_setup.install.backends.base import Backend
 from tfmetal_setup.install.change import Change
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.install.resolution import Resolution
+from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.matrix import bounds
 from tfmetal_setup.planning import request as requests
 from tfmetal_setup.planning.choice import first_fitting

@@ -57,11 +57,6 @@ def reading(path: str | os.PathLike[str]) -> Iterator[Environment]:
         yield environment.find(path)
 
 
-def interrupted(root: Path) -> bool:
-    """Whether a change was begun here, and nothing is working on it."""
-    return journal.find(root) is not None and not lock.is_taken(root)
-
-
 @contextlib.contextmanager
 def begin(
     root: Path,

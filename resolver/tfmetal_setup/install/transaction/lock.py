@@ -38,16 +38,6 @@ def shared(root: Path) -> Iterator[None]:
         yield
 
 
-def is_taken(root: Path) -> bool:
-    """Whether a change is under way."""
-    try:
-        with contextlib.ExitStack() as held:
-            _acquire(root, held, exclusive=False, wait=False)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
 def _make(root: Path) -> None:
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -56,7 +46,7 @@ def _make(root: Path) -> None:
         raise UsageError("bad-target", message, "Choose another folder.") from None
 
 
-def _acquire(root: Path, held: contextlib.ExitStack, *, exclusive: bool, wait: bool = True) -> os.stat_result:
+def _acquire(root: Path, held: contextlib.ExitStack, *, exclusive: bool) -> os.stat_result:
     """Lock the folder until `held` closes, and tell which folder that was."""
     import fcntl  # Windows lacks it, and must get as far as its refusal
 
@@ -66,8 +56,6 @@ def _acquire(root: Path, held: contextlib.ExitStack, *, exclusive: bool, wait: b
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
-        if not wait:
-            raise
         logger.info("Waiting for another tfmetal-setup to finish with %s", root)
         fcntl.flock(descriptor, mode)
     return os.fstat(descriptor)
