@@ -74,6 +74,16 @@ def test_a_package_whose_origin_has_lost_it_is_named_and_not_replaced(private):
     assert who("env") == "ours"
 
 
+def test_the_command_for_a_new_environment_names_the_private_package_that_it_leaves_out(private):
+    make(f"--extra-index-url {private.url}")
+    with pytest.raises(NoStackError) as caught:
+        add("env", ["numpy<2"], verify=False)
+    command, note = caught.value.hint.splitlines()
+    assert "tfmetal-setup create" in command
+    assert "acme" not in command
+    assert note.endswith("add it afterwards: acme")
+
+
 def test_a_token_reaches_no_file_and_is_asked_for_when_it_is_needed(private, monkeypatch):
     monkeypatch.setenv("ACME_TOKEN", TOKEN)
     private.password = toy.PASSWORD

@@ -136,6 +136,11 @@ class Inventory:
         names = sorted(self.roots(self.installed) - implied - self.origins.keys())
         return {name: self.line_for(name) for name in names if not name.startswith("conda")}
 
+    def note_on_private(self) -> str:
+        """A line for a hint that has `users_lines`, to name what those leave out. It may be empty."""
+        names = ", ".join(sorted(self.roots(self.installed) & self.origins.keys()))
+        return names and f"\nThat leaves out what came from another index, so add it afterwards: {names}"
+
     def line_for(self, name: str) -> str:
         """Asks for a package at any version. One from a path or an address is never sought by name."""
         return self.installed[name].requirement_line() if name in self.local else name

@@ -26,7 +26,7 @@ def resolve(goal: Goal) -> Change:
             if not moving - stranded.keys():
                 raise
             # With none of the user's packages in the way, an error is the request's own.
-            resolution.resolve(_bringing(goal, (), leaving=moving))
+            resolution.resolve(_bringing(goal, (), leaving=moving), quietly=True)
             culprits = _culprits(goal, moving, sorted(moving - stranded.keys()), set())
             if not culprits:
                 raise
@@ -74,7 +74,8 @@ def _dependents_of(goal: Goal, stranded: Collection[str]) -> dict[str, str]:
     others = {*goal.kept, *goal.carried} - goal.stack.keys() - set(stranded)
     gone = set(stranded) - goal.stack.keys()
     while gone and goal.current:
-        found = {name: f"it needs {need}" for name in others for need in goal.current.needs_of(name) & gone}
+        lacking = {name: sorted(goal.current.needs_of(name) & gone) for name in others}
+        found = {name: f"it needs {', '.join(lacking[name])}" for name in others if lacking[name]}
         dependents |= found
         gone = set(found)
         others -= gone
@@ -85,7 +86,7 @@ def _culprits(goal: Goal, moving: set[str], names: list[str], fitting: set[str])
     """Halve `names` until each one that does not resolve is found. The others are added to `fitting`."""
     trying = fitting | set(names)
     try:
-        resolution.resolve(_bringing(goal, trying, leaving=moving - trying))
+        resolution.resolve(_bringing(goal, trying, leaving=moving - trying), quietly=True)
     except (NoStackError, UsageError) as error:
         if len(names) <= 1:
             return dict.fromkeys(names, " ".join(error.message.split()))

@@ -162,4 +162,4 @@ def create_command(current: Inventory) -> str:
         words += ["--keras", "2"]
     for line in current.users_lines().values():
         words += ["--with", line]
-    return f"tfmetal-setup create {shlex.join(words)}"
+    return f"tfmetal-setup create {shlex.join(words)}{current.note_on_private()}"

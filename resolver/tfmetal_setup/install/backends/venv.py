@@ -74,8 +74,8 @@ class Venv(Backend):
                 options |= {"extra": chosen.extras, "without": chosen.without}
                 words += [f"--{option}={value}" for option, values in options.items() for value in values]
                 which = "your packages too" if others else "only these"
-                device = plan.device.upper()
-                return f"For a new environment with {which}, on the {device}: {shlex.join(words)}"
+                hint = f"For a new environment with {which}, on the {plan.device.upper()}"
+                return f"{hint}: {shlex.join(words)}{current.note_on_private()}"
         return "No stack fits these packages. Loosen their versions, or keep them apart from TensorFlow."
 
     def install(self, change: Change, env: Environment) -> None:

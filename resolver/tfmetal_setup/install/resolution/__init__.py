@@ -29,12 +29,13 @@ from tfmetal_setup.util import addresses, wheels
 from tfmetal_setup.util.logs import logger
 
 
-def resolve(goal: Goal) -> Resolution:
+def resolve(goal: Goal, *, quietly: bool = False) -> Resolution:
     """What to install after the goal's pins. Changes nothing. Raises ConflictError."""
     wanted = goal.packages
     if goal.stack.items() <= goal.base.items() and not (wanted.lines or goal.check_needs):
         return Resolution()
-    logger.info("Resolving the packages for TensorFlow %s on Python %s", goal.at.tensorflow, goal.at.python)
+    say = logger.debug if quietly else logger.info
+    say("Resolving the packages for TensorFlow %s on Python %s", goal.at.tensorflow, goal.at.python)
     for _, why in misfits(wanted, goal.matrix, goal.situation, goal.stack):
         raise ConflictError("conflict", f"{why[0].upper()}{why[1:]}.", "Loosen the packages' versions.")
     markers = goal.at.machine.markers(goal.at.python)
