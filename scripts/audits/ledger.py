@@ -118,7 +118,7 @@ class Entry:
         with _editing(self.matrix) as audits:
             before = audits.for_lock(self.matrix, self.stack)
             pythons = _updated(
-                before.pythons(audit), map(str, self.stack.pythons), str(self.python), passed=passed
+                getattr(before, audit), map(str, self.stack.pythons), str(self.python), passed=passed
             )
             digests = before.code.get(audit, {}) | {str(self.python): code}
             kept = {python: digest for python, digest in digests.items() if python in pythons}
@@ -177,7 +177,7 @@ def _gaps_of(
         if audit not in kinds:
             continue
         due = [str(python) for python in pythons if str(python) not in current[audit]]
-        lacking = [python for python in due if python not in recorded.pythons(audit)]
+        lacking = [python for python in due if python not in getattr(recorded, audit)]
         outdated = [python for python in due if python not in lacking]
         if lacking:
             yield f"no passing result for {audit} on Python {', '.join(lacking)}"

@@ -140,6 +140,11 @@ def test_the_checks_run_unless_they_are_turned_off(name):
     assert parsed(name, *arguments, "--no-verify")["verify"] is False
 
 
+def test_the_settings_decide_on_a_kernel_unless_a_flag_does():
+    flags = ([], ["--kernel"], ["--no-kernel"])
+    assert [parsed("create", "env", *each)["kernel"] for each in flags] == [None, True, False]
+
+
 @pytest.mark.parametrize("device", ["GPU", "metal", 1])
 def test_python_refuses_a_device_that_the_command_line_would(device):
     with pytest.raises(tfmetal_setup.UsageError, match="device"):

@@ -21,7 +21,7 @@ from tfmetal_setup.cli.output import show
 @options.files
 @options.matrix
 @options.dry_run
-@options.no_verify
+@options.verify
 @options.as_json
 def add(env: str, packages: tuple[str, ...], as_json: bool, **arguments: Any) -> int:
     """Install more packages without breaking the stack."""
@@ -36,7 +36,7 @@ def add(env: str, packages: tuple[str, ...], as_json: bool, **arguments: Any) ->
 @click.argument("packages", nargs=-1, required=True, metavar="PKG...")
 @options.matrix
 @options.dry_run
-@options.no_verify
+@options.verify
 @options.as_json
 def remove(env: str, packages: tuple[str, ...], as_json: bool, **arguments: Any) -> int:
     """Uninstall packages, with what only they needed."""

@@ -21,7 +21,7 @@ from tfmetal_setup.cli.output import show
 @options.packages
 @options.kernel
 @click.option("--force", is_flag=True, help="Replace an existing environment once the new one passes.")
-@options.no_verify
+@options.verify
 @options.timeout
 @options.as_json
 def create(env: str, as_json: bool, **arguments: Any) -> int:
@@ -41,7 +41,7 @@ def create(env: str, as_json: bool, **arguments: Any) -> int:
 @options.kernel
 @options.dry_run
 @click.option("--force", is_flag=True, help="Go on without the packages that cannot come along.")
-@options.no_verify
+@options.verify
 @options.timeout
 @options.as_json
 def upgrade(env: str, as_json: bool, **arguments: Any) -> int:

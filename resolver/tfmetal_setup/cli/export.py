@@ -10,6 +10,8 @@ import tfmetal_setup as api
 from tfmetal_setup.cli import options, text, to_json
 from tfmetal_setup.cli.output import say, show
 
+_FORMATS = click.Choice(["requirements", "pyproject", "poetry", "pipenv"])
+
 
 @click.command(
     epilog=options.examples(
@@ -19,12 +21,7 @@ from tfmetal_setup.cli.output import say, show
     )
 )
 @click.argument("env", type=click.Path(readable=False), required=False)
-@click.option(
-    "--format",
-    type=click.Choice(["requirements", "pyproject", "poetry", "pipenv"]),
-    default="requirements",
-    show_default=True,
-)
+@click.option("--format", type=_FORMATS, default="requirements", show_default=True)
 @click.option("-o", "--output", type=click.Path(), help="By default standard output, or pyproject.toml.")
 @click.option("--force", is_flag=True, help="Overwrite an edited export, or a file that is not one.")
 @options.stack

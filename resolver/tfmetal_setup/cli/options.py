@@ -21,25 +21,12 @@ def examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  tfmetal-setup {line}" for line in lines)
 
 
-def _unless_given(context: click.Context, option: click.Parameter, given: bool) -> bool | None:
-    """A flag that was left out leaves the choice to the settings."""
-    return True if given else None
-
-
 env = click.argument("env", type=click.Path(readable=False))
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 matrix = click.option("--matrix", type=click.Path(), help="A team's own matrix, with its locks.")
-# A plain flag, turned round: click 8.3.0 to 8.3.2 take `flag_value=False, default=True` as always given.
-no_verify = click.option(
-    "--no-verify",
-    "verify",
-    is_flag=True,
-    callback=lambda context, option, given: not given,
-    help="Skip the checks.",
-)
-kernel = click.option(
-    "--kernel", is_flag=True, help="Register it as a Jupyter kernel.", callback=_unless_given
-)
+verify = click.option("--verify/--no-verify", default=True, help="Run the checks, or skip them.")
+# Neither flag leaves the choice to the settings.
+kernel = click.option("--kernel/--no-kernel", default=None, help="Register it as a Jupyter kernel.")
 stack = _all(
     click.option("--tensorflow", metavar="SPEC", help="2.9, 2.18.1, '>=2.16,<2.19' or latest."),
     click.option("--keras", type=click.Choice([2, 3]), help="The Keras generation."),

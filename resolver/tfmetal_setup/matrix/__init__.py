@@ -29,10 +29,6 @@ def minor(version: Version) -> str:
     return f"{version.major}.{version.minor}"
 
 
-def is_python_version(text: str) -> bool:
-    return re.fullmatch(r"\d\.\d+(\.\d+)?", text) is not None
-
-
 def _release_of(plugin: Requirement) -> Version:
     operators = [specifier.operator for specifier in plugin.specifier]
     if operators != ["=="]:

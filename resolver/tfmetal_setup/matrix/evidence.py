@@ -28,10 +28,6 @@ class LockAudit:
     # The Pythons whose results were for the code as it stood when the audits last ran.
     standing: dict[CheckAudit, tuple[str, ...]] = field(default_factory=dict)
 
-    def pythons(self, audit: CheckAudit) -> tuple[str, ...]:
-        """Those that have passed, with whatever code."""
-        return self.twins if audit == "twins" else self.emulated
-
 
 @dataclass(frozen=True)
 class Audits:
@@ -40,7 +36,6 @@ class Audits:
     # The count of obstacles to the bridge, in the same order.
     bridges: dict[Platform, dict[str, dict[str, int]]] = field(default_factory=dict)
     locks: dict[str, LockAudit] = field(default_factory=dict)
-    known_code: dict[str, str] = field(default_factory=dict)  # release 0.2.0 wrote this; nothing reads it
 
     def link(self, platform: Platform, tensorflow: Version, plugin: Version) -> bool | None:
         """Whether the pair links; None if it was not audited. Patch releases share their minor's result."""
@@ -88,7 +83,7 @@ def path(matrix: Matrix) -> Path:
 
 def read(matrix: Matrix) -> Audits:
     try:
-        return schema.load(Audits, schema.read_json(path(matrix)))
+        return schema.load_known(Audits, schema.read_json(path(matrix)))
     except FileNotFoundError:
         return Audits()
     except (OSError, ValueError) as error:

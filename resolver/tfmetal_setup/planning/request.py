@@ -18,7 +18,7 @@ from packaging.version import Version
 
 from tfmetal_setup.errors import NoStackError, UsageError
 from tfmetal_setup.machine import PLATFORMS, Machine
-from tfmetal_setup.matrix import Matrix, Stack, is_python_version, minor
+from tfmetal_setup.matrix import Matrix, Stack, minor
 from tfmetal_setup.planning import ranges, requirements
 from tfmetal_setup.planning.requirements import Line, Requirements, asks
 from tfmetal_setup.settings import Settings
@@ -113,7 +113,7 @@ def python_objection(wanted: Requirements, machine: Machine, matrix: Matrix, pyt
 
 def named_python(text: str, machine: Machine) -> tuple[Path | None, Version]:
     """The interpreter and the version that --python names: by a number, a command, a path or a folder."""
-    if is_python_version(text):
+    if re.fullmatch(r"\d\.\d+(\.\d+)?", text):
         return None, Version(text)
     from tfmetal_setup.util.interpreter import probe  # slow to import, and most plans start no process
 
