@@ -22,6 +22,10 @@ class SetupError(Exception):
         self.log: Path | None = None
         self.details: dict[str, object] = {}
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that it can come back from a process pool."""
+        return type(self), (self.code, self.message, self.hint), vars(self)
+
 
 class CheckError(SetupError):
     """The environment failed its checks."""

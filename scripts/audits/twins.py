@@ -16,8 +16,7 @@ from packaging.version import Version
 
 from audits.common import AuditError
 from audits.posing import posing
-from tfmetal_setup.checks.ids import GATING, STARTUP
-from tfmetal_setup.checks.runner import run_checks
+from tfmetal_setup.checks.runner import GATING, STARTUP, run_checks
 from tfmetal_setup.environment import Environment, find
 from tfmetal_setup.environment.receipt import Check
 from tfmetal_setup.install import bytecode, pythons, uv

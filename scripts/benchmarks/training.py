@@ -12,8 +12,7 @@ from audits.common import ROOT
 from audits.posing import posing
 from benchmarks.common import STACK, TOOL, Command, Table, gpu_variables, run
 from tfmetal_setup import environment
-from tfmetal_setup.checks.ids import STARTUP
-from tfmetal_setup.checks.runner import run_checks
+from tfmetal_setup.checks.runner import STARTUP, run_checks
 from tfmetal_setup.environment import Environment
 
 # The functions of models.py, with their names in the tables.

@@ -20,8 +20,7 @@ from gpu_twins import add_gpu, add_gpu_and_guard
 from support import GOLDEN, run_python, snapshot, uv
 from tfmetal_guard.fast.kernels import KERNELS
 from tfmetal_setup.checks import runner, status
-from tfmetal_setup.checks.ids import FULL, GATING, QUICK, STARTUP
-from tfmetal_setup.checks.runner import check_and_cure, run_checks
+from tfmetal_setup.checks.runner import FULL, GATING, QUICK, STARTUP, check_and_cure, run_checks
 from tfmetal_setup.environment import guard
 
 slow = pytest.mark.slow

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import pickle
 import shlex
 import subprocess
 import sys
@@ -116,6 +117,13 @@ def test_the_shell_completes_commands_and_options():
 
     assert complete("tfmetal-setup cr") == ["plain,create"]
     assert complete("tfmetal-setup create --device g") == ["plain,gpu"]
+
+
+def test_an_error_can_come_back_from_another_process():
+    error = tfmetal_setup.UsageError("bad-request", "No.", "Try this.")
+    error.details["findings"] = ()
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), vars(copy)) == (type(error), vars(error))
 
 
 def test_every_name_of_the_api_loads():

@@ -408,6 +408,34 @@ def test_a_package_installed_by_hand_is_never_broken_or_lost_in_silence(ours):
 
 
 @pytest.mark.slow
+def test_a_line_is_not_removed_from_under_a_package_that_was_installed_by_hand(ours):
+    create(ours / ".venv", packages=["plot"], verify=False)
+    name, content = toy.wheel("notes", "1.0", ["plot"])
+    Path(name).write_bytes(content)
+    uv("pip", "install", "--python", ours / ".venv", name)
+    with pytest.raises(UsageError, match="plot is needed by notes"):
+        remove(ours / ".venv", ["plot"], verify=False)
+    remove(ours / ".venv", ["plot", "notes"], verify=False)
+    assert "plot" not in versions(ours / ".venv")
+
+
+def test_the_packages_of_a_projects_own_index_keep_that_origin(ours, gpu_index, caplog):
+    gpu_index.files.update([toy.wheel("acme", "1.0")])
+    with toy.Index(dict(toy.wheel(name, "1.0") for name in ("acme", "linter", "speller"))) as private:
+        more = (
+            f'[dependency-groups]\nlint = ["linter", "speller"]\n[[tool.uv.index]]\nurl = "{private.url}"\n'
+        )
+        toy_team.write_project(ours, '"tensorflow", "acme"', more)
+        create(ours / ".venv", verify=False)
+        assert f"acme @ {private.url.removesuffix('/simple')}" in export(env=ours / ".venv").text
+        assert "acme" not in export(env=ours / ".venv", format="poetry").text
+        assert "acme is not from the main index" in caplog.text
+
+        uv("pip", "install", "--python", ours / ".venv", "--default-index", private.url, "linter")
+        upgrade(ours / ".venv", python=toy_team.OTHER_PYTHON, verify=False)
+    assert versions(ours / ".venv")["linter"] == "1.0"
+
+
 def test_failed_checks_put_everything_back(ours, checks):
     (ours / ".python-version").write_text("3.7\n")
     before = contents(ours)

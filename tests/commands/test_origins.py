@@ -10,14 +10,17 @@ import pytest
 import toy
 from accidents import contents
 from support import HERE, cli, run_python, uv
-from tfmetal_setup import NoStackError, add, create, export, upgrade
+from tfmetal_setup import InstallError, NoStackError, add, create, export, upgrade
 from tfmetal_setup.util import addresses, wheels
 
 TOKEN = "Zx9Token77"
 
 
-def wheel(who, version="1.0", name="acme"):
-    return wheels.build(name, version, {f"{name}.py": f"WHO = {who!r}".encode()})
+def wheel(who, version="1.0", name="acme", needs=()):
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    metadata += "".join(f"Requires-Dist: {need}\n" for need in needs)
+    members = {f"{wheels.metadata_folder(name, version)}/METADATA": metadata.encode()}
+    return wheels.build(name, version, members | {f"{name}.py": f"WHO = {who!r}".encode()})
 
 
 def who(env, name="acme"):
@@ -163,6 +166,111 @@ def test_a_package_of_unknown_origin_is_not_swapped_for_a_strangers_of_the_same_
     Path("r.txt").write_text(f"--extra-index-url {private.url}\nacme\n")
     rebuild(requirements=["r.txt"])
     assert who("env") == "ours"
+
+
+@pytest.fixture(params=["--extra-index-url", "--find-links"])
+def publish(request, index, cwd):
+    """Put wheels in a private place, and return the option line that names it."""
+    folder = cwd / "wheels"
+    folder.mkdir()
+    with toy.Index({}) as server:
+
+        def publish(*files):
+            server.files.update(files)
+            for name, content in files:
+                (folder / name).write_bytes(content)
+            return f"{request.param} {folder if request.param == '--find-links' else server.url}"
+
+        yield publish
+
+
+def add_from(source, line):
+    Path("r.txt").write_text(f"{source}\n{line}\n")
+    return add("env", requirements=["r.txt"], verify=False)
+
+
+def test_a_private_place_is_asked_first_for_a_package_and_for_its_needs(index, publish):
+    index.files.update([wheel("stranger", "9.0"), wheel("stranger", "1.0", "part")])
+    create("env", verify=False)
+    add_from(publish(wheel("ours", needs=["part"]), wheel("ours", name="part")), "acme")
+    assert (who("env"), who("env", "part")) == ("ours", "ours")
+
+
+def test_a_private_package_that_does_not_fit_does_not_give_way_to_a_strangers(index, publish):
+    index.files.update([wheel("stranger", "9.0")])
+    create("env", verify=False)
+    with pytest.raises(NoStackError, match="no acme that fits") as caught:
+        add_from(publish(wheel("ours", needs=["numpy<2"])), "acme")
+    assert "--tensorflow 2.15" in caught.value.hint
+
+
+def test_a_mirror_with_no_release_that_fits_gives_way_to_the_main_index(index, publish):
+    index.files.update([wheel("public"), wheel("public", "2.0")])
+    create("env", verify=False)
+    assert add_from(publish(wheel("public")), "acme>=2").changes == ("acme 2.0",)
+
+
+def test_a_private_package_moves_with_its_needs_and_finds_new_ones_at_its_origin(index, publish):
+    index.files.update([wheel("stranger", "9.0", name) for name in ("acme", "part", "fresh")])
+    create("env", verify=False)
+    add_from(publish(wheel("ours", needs=["part==1.0"]), wheel("ours", name="part")), "acme")
+    publish(wheel("ours", "2.0", needs=["part>=2", "fresh"]))
+    publish(wheel("ours", "2.0", "part"), wheel("ours", name="fresh"))
+    assert add("env", ["acme>=2"], verify=False).changes == (
+        "acme 1.0 -> 2.0",
+        "fresh 1.0",
+        "part 1.0 -> 2.0",
+    )
+    assert [who("env", name) for name in ("acme", "part", "fresh")] == ["ours"] * 3
+
+
+def test_an_export_seeks_another_platforms_need_at_the_private_packages_origin(index, publish):
+    index.files.update([wheel("stranger", "9.0", "part")])
+    create("env", verify=False)
+    elsewhere = f"part; sys_platform == '{'linux' if HERE.macos else 'darwin'}'"
+    add_from(publish(wheel("ours", needs=[elsewhere]), wheel("ours", name="part")), "acme")
+    text = export(env="env").text
+    assert re.search(r"(?m)^part @ \S+/part-1\.0-py3-none-any\.whl ; sys_platform", text)
+    assert "part==" not in text
+
+
+def test_a_public_package_stays_public_when_an_extra_index_gains_its_name(index, monkeypatch):
+    index.files.update([wheel("public")])
+    create("env", packages=["acme"], verify=False)
+    with toy.Index(dict([wheel("other")])) as extra:
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", extra.url)
+        rebuild()
+    assert who("env") == "public"
+
+
+def test_a_rebuild_does_not_undo_a_reinstall_by_hand(private):
+    make(f"--extra-index-url {private.url}")
+    name, content = wheel("patched")
+    with toy.Index({name: content}) as other:
+        uv("pip", "install", "--python", "./env", "--reinstall", "--default-index", other.url, "acme")
+    with pytest.raises(NoStackError, match="acme"):
+        rebuild()
+    assert who("env") == "patched"
+
+
+def test_an_export_never_falls_back_on_a_bare_name_that_may_be_private(private, monkeypatch):
+    create("env", verify=False)
+    with toy.Index(dict([wheel("lost", name="orphan")])) as other:
+        uv("pip", "install", "--python", "./env", "--default-index", other.url, "orphan")
+    uv("pip", "install", "--python", "./env", "--default-index", private.url, "acme")
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", private.url)
+    assert "\nacme @ " in export(env="env").text
+
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", other.url)  # which has stopped
+    with pytest.raises(InstallError):
+        export("out.txt", env="env")
+    assert not Path("out.txt").exists()
+
+
+def test_a_held_package_that_was_moved_costs_an_export_no_platform(index):
+    create("env", verify=False)
+    uv("pip", "install", "--python", "./env", "numpy==1.26.4")
+    assert {"apple-silicon", "intel", "linux", "linux-arm"} <= export(env="env").devices.keys()
 
 
 def test_a_package_that_pips_extra_index_only_mirrors_is_exported_as_public(private, index, monkeypatch):

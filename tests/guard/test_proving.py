@@ -15,7 +15,7 @@ from tfmetal_guard.checks import ids
 from tfmetal_guard.fast.kernels import KERNELS
 from tfmetal_guard.proving import check, proof, remedies, runner, worker
 from tfmetal_guard.proving.worker import Result, Setup
-from tfmetal_setup.checks import ids as tool_ids
+from tfmetal_setup.checks import runner as tool_runner
 
 KNOWN_CURES = ["fusion-off", "xla-off"]
 GPU = Setup("gpu")
@@ -56,7 +56,7 @@ def failures(results):
 
 
 def test_the_tool_and_the_guard_agree_on_the_checks():
-    assert (tool_ids.STARTUP, tool_ids.GATING, tool_ids.FULL) == (ids.STARTUP, ids.GATING, ids.FULL)
+    assert (tool_runner.STARTUP, tool_runner.GATING, tool_runner.FULL) == (ids.STARTUP, ids.GATING, ids.FULL)
     assert {id for cure in choose.catalogue()["cures"].values() for id in cure["checks"]} <= set(ids.ALL)
 
 

@@ -3,17 +3,26 @@
 The rules for repeats, hangs and cures are the guard's, in guard/tfmetal_guard/proving.
 """
 
+import json
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tfmetal_setup.checks.ids import FULL, GATING, STARTUP
 from tfmetal_setup.checks.launcher import Child, Ended, Message, launch
 from tfmetal_setup.environment.receipt import Check
 from tfmetal_setup.machine import Device
 from tfmetal_setup.redaction import redact
+from tfmetal_setup.util.files import GUARD_SOURCE
 from tfmetal_setup.util.logs import logger
+
+# The checks' ids, in the order that they run.
+_IDS = json.loads((GUARD_SOURCE / "checks" / "ids.json").read_bytes())
+STARTUP: tuple[str, ...] = tuple(_IDS["startup"])
+GATING: tuple[str, ...] = (*_IDS["sweep"], *_IDS["programs"], "exit")  # `create` needs these to pass
+FULL: tuple[str, ...] = tuple(_IDS["full"])  # `verify --full` adds these
+# What a new package can break while TensorFlow and the guard stay as they were.
+QUICK = (*STARTUP, "pandas-first")
 
 _START_SECONDS = 300  # for Python to start. From then on the guard keeps the time.
 _SLOW_IMPORT_SECONDS = 15  # between reminders that TensorFlow is still being imported

@@ -3,7 +3,7 @@
 import functools
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from packaging.markers import Marker
 from packaging.requirements import Requirement
@@ -33,6 +33,7 @@ class Inventory:
     env: Environment
     machine: Machine
     matrix: Matrix
+    project_origins: Mapping[str, str] = field(default_factory=dict)  # by the lock of its uv project
 
     @functools.cached_property
     def installed(self) -> dict[str, Distribution]:
@@ -70,8 +71,13 @@ class Inventory:
     @functools.cached_property
     def origins(self) -> dict[str, str]:
         """The source of each package that came from an extra index or a folder of wheels."""
-        recorded = self.recorded.origins
+        recorded = {**self.recorded.origins, **self.project_origins}
         return {name: recorded[name] for name in recorded.keys() & self.installed.keys() - self.local.keys()}
+
+    @functools.cached_property
+    def public(self) -> set[str]:
+        """The packages that are known to be the main index's."""
+        return self.installed.keys() & set(self.recorded.public) - self.private
 
     @property
     def private(self) -> set[str]:

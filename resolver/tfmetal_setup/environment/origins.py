@@ -13,9 +13,10 @@ NAME = "tfmetal-origins.json"
 class Record:
     """Each table goes by the package's name, and `addresses` by the file's."""
 
-    origins: dict[str, str] = field(default_factory=dict)  # an option line; none for the main index
+    origins: dict[str, str] = field(default_factory=dict)  # an option line, such as --find-links URL
     markers: dict[str, str] = field(default_factory=dict)
     addresses: dict[str, str] = field(default_factory=dict)  # as the user typed them, with their variables
+    public: tuple[str, ...] = ()  # the packages that this tool took from the main index
     format: int = 1
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from tfmetal_setup import environment
-from tfmetal_setup.checks.ids import QUICK
-from tfmetal_setup.checks.runner import run_checks
+from tfmetal_setup.checks.runner import QUICK, run_checks
 from tfmetal_setup.environment import Environment, constraints, drift, guard, origins, ownership, receipt
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.environment.receipt import Check
@@ -173,7 +172,7 @@ def _require_same_files(env: Environment, fingerprints: dict[str, dict[str, str]
     ]
     if others:
         message = f"Nothing was changed: the index's {', '.join(others)} is not the one that is installed."
-        hint = "If it is private, add -r with a file that names it and its index. Otherwise remove it first."
+        hint = "Add -r with a file that names it and the index that it came from, or remove it first."
         raise NoStackError("conflict", message, hint)
 
 

@@ -3,6 +3,7 @@
 import functools
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.version import Version
@@ -17,19 +18,14 @@ _MAC = Machine("apple-silicon", Version("99"), described=True)
 _KEPT = ("tensorflow-plugins/lib*", "*.dist-info/LICENSE*", "*.dist-info/METADATA")
 
 
-def files(bridge: Bridge | None) -> dict[str, bytes]:
-    """The plugin's library and licence, unchanged, by their paths in the guard's wheel."""
-    if bridge is None:
-        return {}
-    pin = lock.Pin(bridge.plugin.name, str(bridge.plugin_version), (bridge.sha256,))
-    return dict(_fetch(pin, bridge.python))
-
-
 @functools.lru_cache(maxsize=1)
-def _fetch(pin: lock.Pin, python: Version) -> dict[str, bytes]:
-    """uv checks the hash, and uses the user's index and cache."""
+def files(bridge: Bridge) -> Mapping[str, bytes]:
+    """The plugin's library and licence, unchanged, by their paths in the guard's wheel."""
+    pin = lock.Pin(bridge.plugin.name, str(bridge.plugin_version), (bridge.sha256,))
+    # uv checks the hash, and uses the user's index and cache.
     with tempfile.TemporaryDirectory() as scratch:
-        uv.install(Path(sys.executable), [pin], _MAC, "--python-version", str(python), "--target", scratch)
+        options = ["--python-version", str(bridge.python), "--target", scratch]
+        uv.install(Path(sys.executable), [pin], _MAC, *options)
         found = {}
         for pattern in _KEPT:
             for path in sorted(Path(scratch).glob(pattern)):

@@ -18,8 +18,7 @@ import platformdirs
 from tfmetal_setup.environment import Environment, guard
 from tfmetal_setup.environment.metadata import Distribution
 from tfmetal_setup.matrix import lock
-from tfmetal_setup.util import process
-from tfmetal_setup.util.trees import link_tree
+from tfmetal_setup.util import process, trees
 
 _LOCKS_KEPT = 8
 # The import itself starts on the last of these, so the two rarely compile the same file.
@@ -54,7 +53,7 @@ def restore(env: Environment, pins: Sequence[lock.Pin]) -> bool:
     store = _store(env, pins)
     try:
         os.utime(store)  # the stores that were used last are kept
-        link_tree(store, env.site_packages)
+        trees.link(store, env.site_packages, trees.walk(store))
     except OSError:
         return False
     return True
@@ -84,8 +83,7 @@ def save(env: Environment, pins: Sequence[lock.Pin]) -> None:
             draft = Path(scratch, "new")
             for folder in packages:
                 compiled = env.site_packages / folder / "__pycache__"
-                if compiled.is_dir():
-                    link_tree(compiled, draft / folder / "__pycache__")
+                trees.link(compiled, draft / folder / "__pycache__", trees.walk(compiled))
             draft.rename(store)
         oldest_first = sorted(store.parent.iterdir(), key=os.path.getmtime)
         for old in oldest_first[:-_LOCKS_KEPT]:

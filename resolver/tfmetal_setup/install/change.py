@@ -132,30 +132,26 @@ class Change:
 
     def origins(self) -> origins.Record:
         """The record as it is to be once the change is made. It holds no secret."""
-        goal = self.goal
+        goal, new = self.goal, self.resolved
         old = goal.current.recorded if goal.current else origins.Record()
-        old_sources = goal.current.origins if goal.current else {}
-        sources = {name: old_sources[name] for name in old_sources.keys() & self.after.keys() - self.installs}
-        sources |= {name: addresses.clean(source) for name, source in self.resolved.origins.items()}
+        staying = self.before.keys() & self.after.keys()
+        untouched = staying - self.installs - (goal.current.local.keys() if goal.current else set())
+        sources = {name: old.origins[name] for name in untouched & old.origins.keys()}
+        sources |= {name: addresses.clean(source) for name, source in new.origins.items()}
+        public = untouched.intersection(old.public) | (new.versions.keys() - new.origins.keys())
 
-        markers = {
-            name: old.markers[name] for name in old.markers.keys() & self.before.keys() & self.after.keys()
-        }
+        markers = {name: old.markers[name] for name in staying & old.markers.keys()}
         markers |= {line.name: str(line.marker) for line in goal.packages.lines if line.name and line.marker}
 
         # With a plan or a refit, the goal's packages also have the installed ones that are carried along.
         typed = goal.plan.wanted.lines if goal.plan else [] if goal.refit else goal.packages.lines
         files = addresses.of_files(" ".join(line.text for line in typed))
-        return origins.Record(sources, markers, old.addresses | files)
+        return origins.Record(sources, markers, old.addresses | files, tuple(sorted(public)))
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
-        """Of the packages that a rebuild installs again at their version, from an unknown origin."""
-        recorded = self.goal.current.origins if self.goal.current else {}
-        return {
-            name: package.fingerprint()
-            for name, package in self.goal.carried.items()
-            if self.resolved.versions.get(name) == self.before[name] and name not in recorded
-        }
+        """Of the packages that a rebuild installs again at their version, as one may be put in by hand."""
+        again = [name for name in self.goal.carried if self.resolved.versions.get(name) == self.before[name]]
+        return {name: self.goal.carried[name].fingerprint() for name in again}
 
     @property
     def moves_tensorflow(self) -> bool:

@@ -59,7 +59,7 @@ def build(matrix: Matrix, bridge: Bridge | None = None, extras: Extras | None = 
     # A public index refuses a version with a "+", so no package there can pass for this one.
     content = repr((members, requires, bridge and bridge.sha256)).encode()
     version = f"{guard.tool_version().public}+g{hashlib.sha256(content).hexdigest()[:10]}"
-    members |= bridged.files(bridge)
+    members |= bridged.files(bridge) if bridge else {}
 
     info = wheels.metadata_folder(guard.NAME, version)
     members[f"{info}/METADATA"] = (_METADATA.format(name=guard.NAME, version=version) + requires).encode()

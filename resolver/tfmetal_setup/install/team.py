@@ -115,27 +115,18 @@ class Team:
     @functools.cached_property
     def guard_wheel(self) -> guard_installer.Wheel | None:
         """None if no target needs the guard."""
-        return guard_installer.build(self.matrix, self.bridge) if self._guarded else None
+        is_needed = any(guard.is_needed(self.matrix, target.at) for target in self.targets)
+        return guard_installer.build(self.matrix, self.bridge) if is_needed else None
 
     @property
     def guard_marker(self) -> str:
-        return self.marker(self._guarded)
-
-    @property
-    def _guarded(self) -> list[Target]:
-        return [target for target in self.targets if guard.is_needed(self.matrix, target.at)]
-
-    def marker(self, targets: Iterable[Target], *, among_all: bool = False) -> str:
-        """A marker that tells these targets from the team's others or, `among_all`, from any machine."""
-        pairs = [(target.platform, target.python) for target in targets]
-        if among_all:
-            return lock.marker(pairs, (), (), by_system=True)
-        return lock.marker(pairs, self.devices, self.pythons, by_system=True)
+        markers = self.markers(lambda target: [guard.NAME] if guard.is_needed(self.matrix, target.at) else [])
+        return markers[guard.NAME]
 
     def markers(
         self, lines_of: Callable[[Target], Iterable[str]], *, among_all: bool = False
     ) -> dict[str, str]:
-        """Each line that any target has, with the marker for those that have it."""
+        """Each line, with a marker that tells its targets from the others or, `among_all`, any machine."""
         having = defaultdict(list)
         for number, target in enumerate(self.targets):
             for line in set(lines_of(target)):
@@ -143,7 +134,9 @@ class Team:
 
         @functools.cache  # thousands of lines share a few markers
         def marker(*numbers: int) -> str:
-            return self.marker((self.targets[number] for number in numbers), among_all=among_all)
+            pairs = [(self.targets[number].platform, self.targets[number].python) for number in numbers]
+            platforms, pythons = ((), ()) if among_all else (self.devices, self.pythons)
+            return lock.marker(pairs, platforms, pythons, by_system=True)
 
         return {line: marker(*having[line]) for line in sorted(having)}
 

@@ -62,9 +62,10 @@ def _start(project: Path | None, arguments: Sequence[Argument], variables: Mappi
     }
     # pip's mirror would override a project's own index, and end up in its uv.lock.
     from_pip = {} if project else mirror.from_pip()
-    environment = from_pip | inherited | {"UV_NO_WRAP": "1", "GIT_TERMINAL_PROMPT": "0", **variables}
-    # Without `--project /`, uv would find the caller's project and apply its overrides.
-    place = ("--directory", project) if project else ("--project", "/")
+    # Without a project of its own, uv would find the caller's and apply its overrides.
+    ours = {"UV_PROJECT": str(project or "/"), "UV_NO_WRAP": "1", "GIT_TERMINAL_PROMPT": "0"}
+    environment = from_pip | inherited | ours | dict(variables)
+    place = ("--directory", project) if project else ()
     command = (_EXECUTABLE, *place, "--color", "never")
     is_sync = arguments[0] == "sync" and "--dry-run" not in arguments
     may_download = is_sync or tuple(arguments[:2]) == ("pip", "install")

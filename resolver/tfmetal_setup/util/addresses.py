@@ -15,6 +15,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable
+from urllib.parse import urlsplit
 
 from tfmetal_setup.redaction import HIDDEN, PUBLIC_SITE, hide_logins
 
@@ -97,6 +98,15 @@ def is_same(first: str, second: str) -> bool:
 
     one, other = (_without_login(each).rstrip("/") for each in (first, second))
     return stands_for(one, other) or stands_for(other, one) or without_secrets(one) == without_secrets(other)
+
+
+def is_named_in(settings: str, address: str) -> bool:
+    """Whether a file's text has the address, with any login."""
+    return address.rstrip("/").partition("://")[2] in settings
+
+
+def is_public_index(address: str) -> bool:
+    return (urlsplit(address).hostname or "").split(".") in (["pypi", "org"], ["pypi", "python", "org"])
 
 
 def _without_login(address: str) -> str:

@@ -73,10 +73,6 @@ def _link_file(source: str, target: str) -> None:
             shutil.copy2(source, target, follow_symlinks=False)
 
 
-def link_tree(source: Path, target: Path) -> None:
-    link(source, target, walk(source))
-
-
 def unused(path: Path) -> Path:
     """This path or, if it is taken, the same with a number."""
     numbered = (path.with_name(f"{path.name}.{number}") for number in itertools.count(2))

@@ -11,7 +11,8 @@ from packaging.utils import canonicalize_name
 from tfmetal_setup.commands.export.releases import Release
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError
-from tfmetal_setup.install.resolution.solver import solving
+from tfmetal_setup.install.resolution import sources
+from tfmetal_setup.install.resolution.solver import pins, solving
 from tfmetal_setup.install.team import Target, Team
 from tfmetal_setup.machine import WINDOWS
 from tfmetal_setup.matrix import bounds
@@ -32,15 +33,16 @@ class Pinner:
         roots = {name for name in self._roots if self.inventory.is_wanted(name, target.markers)}
         if self.team.is_older(target):  # the versions here may not suit that release
             roots -= target.packages.keys()
-        known = {pin.name: pin for pin in target.pins if pin.hashes}
+        releases = self.releases
         if target.platform == self.plan.machine.platform:
-            versions = {name: release.version for name, release in self.releases.items()}
+            versions = {name: release.version for name, release in releases.items()}
         elif not (versions := self._from_metadata(roots, target)):
-            for pin in self._resolve(roots, target):
-                if known.setdefault(pin.name, pin).version != pin.version:  # or else the lock's hashes stand
-                    known[pin.name] = pin
-            versions = {name: pin.version for name, pin in known.items() if name not in self.inventory.local}
-        return tuple(self._pin(name, version, target, known.get(name)) for name, version in versions.items())
+            resolved = self._resolve(roots, target)
+            releases = releases | resolved
+            versions = {pin.name: pin.version for pin in target.pins if pin.hashes}
+            versions |= {name: release.version for name, release in resolved.items()}
+        names = versions.keys() - self.inventory.local.keys()
+        return tuple(_pin(name, versions[name], target, releases.get(name)) for name in names)
 
     @functools.cached_property
     def _roots(self) -> set[str]:
@@ -48,21 +50,6 @@ class Pinner:
         for name in self.inventory.local:  # it may not be there to read, so its needs are asked for instead
             names |= self.inventory.needs_of(name) - self.plan.matrix.core - self.plan.packages.keys()
         return names & self.releases.keys()
-
-    def _pin(self, name: str, version: str, target: Target, known: Pin | None) -> Pin:
-        """With the hashes of the look-up, or else those that the lock or the resolver has made `known`."""
-        release = self.releases.get(name)
-        if release and release.origin:
-            file = release.file_for(target)
-            if file is None:
-                message = f"{name} {version} has no file for {target.platform}."
-                raise InstallError("install-failed", message, "")
-            # By its address, so that no installer seeks its name on another index.
-            address = addresses.without_secrets(file.address, release.indexes)
-            return Pin(name, version, (file.sha256,) if file.sha256 else (), address=address)
-        if release and release.version == version and release.files:
-            return Pin(name, version, tuple(sorted(file.sha256 for file in release.files if file.sha256)))
-        return known if known and known.version == version else Pin(name, version, ())
 
     def _from_metadata(self, roots: set[str], target: Target) -> dict[str, str]:
         """The target's lock, with these packages and their needs as installed. Empty if that will not do."""
@@ -87,13 +74,14 @@ class Pinner:
                     return {}
         return versions if target.has_hashes else {}
 
-    def _resolve(self, roots: set[str], target: Target) -> list[Pin]:
+    def _resolve(self, roots: set[str], target: Target) -> dict[str, Release]:
         """These packages, with whatever they need on the target."""
         inventory, matrix, releases = self.inventory, self.plan.matrix, self.releases
         core, is_older = matrix.core, self.team.is_older(target)
         private = {name: release.file_for(target) for name, release in releases.items() if release.origin}
-        # Any release will do beside an older TensorFlow, and a private one is named by its address.
-        exact = {} if is_older else {name: releases[name].version for name in roots - private.keys()}
+        # A private one is named by its address. Any release will do beside an older TensorFlow.
+        free = {*private, *bounds.held(matrix, target.at, target.packages)}
+        exact = {} if is_older else {name: releases[name].version for name in roots - free}
         has_addons = any(inventory.needs_of(name) & core for name in inventory.installed.keys() - core)
         if (is_older and has_addons) or not target.has_hashes:
             exact |= {name: target.packages[name] for name in core & target.packages.keys()}
@@ -103,15 +91,35 @@ class Pinner:
 
         lines = [f"{name}=={exact[name]}" if name in exact else name for name in {*roots, *exact}]
         excluded = {*core, *inventory.local} - exact.keys()
-        options = ["--generate-hashes", "--no-annotate"]
-        if target.platform == WINDOWS:
-            options += ["--python-platform", "windows"]
+        # What a private package needs only on this platform is sought first where that package came from.
+        places = [sources.as_extra(place) for release in releases.values() for place in release.places]
         with solving(target.at, inventory.env.python) as solver:
-            output = replace(solver, preferred=preferred).compile(lines, limits, excluded, *options)
+            solver = replace(solver, sources=sources.in_effect(places) if places else (), preferred=preferred)
+            if target.platform == WINDOWS:
+                solver = replace(solver, platform=["--python-platform", "windows"])
+            found = replace(solver, excluded=excluded).solve(lines, limits)
+            resolved = {name: releases[name] for name in found.direct}
+            unhashed = {}
+            for name, version in found.versions.items():
+                is_installed = name in releases and releases[name].version == version
+                resolved[name] = releases[name] if is_installed else Release(version)
+                if not _pin(name, version, target, resolved[name]).hashes:
+                    unhashed[name] = version
+            for name, files in solver.files(pins(unhashed)).items():
+                resolved[name] = Release(unhashed[name], files, found.origins.get(name, ""), places)
+        return resolved
 
-        pins = []
-        for line in output.replace("\\\n", " ").splitlines():
-            requirement, *hashes = (part.strip() for part in line.split("--hash=sha256:"))
-            name, _, version = requirement.partition(" ")[0].partition("==")
-            pins.append(Pin(name, version or releases[name].version, tuple(hashes)))
-        return pins
+
+def _pin(name: str, version: str, target: Target, release: Release | None) -> Pin:
+    """With the hashes of the look-up, or else those of the lock."""
+    if release and release.origin:
+        file = release.file_for(target)
+        if file is None:
+            raise InstallError("install-failed", f"{name} {version} has no file for {target.platform}.", "")
+        # By its address, so that no installer seeks its name on another index.
+        address = addresses.without_secrets(file.address, map(sources.address_of, release.places))
+        return Pin(name, version, (file.sha256,) if file.sha256 else (), address=address)
+    if release and release.version == version and release.files:
+        return Pin(name, version, tuple(sorted(file.sha256 for file in release.files if file.sha256)))
+    locked = (pin for pin in target.pins if (pin.name, pin.version) == (name, version))
+    return next(locked, Pin(name, version, ()))

@@ -13,15 +13,15 @@ from tfmetal_setup.commands.export.releases import EMPTY, look_up
 from tfmetal_setup.environment import needs, receipt
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import SetupError
-from tfmetal_setup.install import transaction
+from tfmetal_setup.install import project, transaction
 from tfmetal_setup.install.resolution.solver import solving
 from tfmetal_setup.install.team import Team
-from tfmetal_setup.machine import WINDOWS, describe
+from tfmetal_setup.machine import WINDOWS, detect
 from tfmetal_setup.matrix import applying
 from tfmetal_setup.matrix.lock import Pin
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.settings import StrPath
-from tfmetal_setup.util import addresses, wheels
+from tfmetal_setup.util import addresses, files, wheels
 from tfmetal_setup.util.logs import logger
 
 _WHEEL_TAGS = {
@@ -47,7 +47,8 @@ def requirement_lines(inventory: Inventory, plan: Plan) -> list[str]:
 @contextlib.contextmanager
 def opened(env: StrPath, matrix: StrPath | None) -> Iterator[Inventory]:
     with transaction.reading(env) as found:
-        inventory = Inventory(found, describe(None, None), receipt.matrix_for(found.root, matrix))
+        of_project = project.origins(project.find(found.root, files.absolute(env)))
+        inventory = Inventory(found, detect(), receipt.matrix_for(found.root, matrix), of_project)
         _warn_of_conflicts(inventory)
         yield inventory
 

@@ -21,8 +21,8 @@ __all__ = ["Backend", "of", "opened"]
 def of(path: StrPath, root: Path, env: Environment | None, chosen: Settings, machine: Machine) -> Backend:
     """The backend for the folder `root`, which the user called `path`, and which may be empty."""
     known = matrix.load(chosen.matrix)
-    current = Inventory(env, machine, known) if env else None
     found = project.find(root, files.absolute(path))
+    current = Inventory(env, machine, known, project.origins(found)) if env else None
     kind: type[Backend] = Conda if env and env.kind == "conda" else Venv
     if found and found.manager == "uv":
         from tfmetal_setup.install.backends.uv_project import UvProject  # slow to import

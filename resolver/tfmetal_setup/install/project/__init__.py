@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from tfmetal_setup.errors import UsageError
+from tfmetal_setup.install.project.lockfile import Lockfile
 from tfmetal_setup.install.project.pyproject import UV, PyProject
 from tfmetal_setup.planning.requirements.pyproject import workspace_members
 from tfmetal_setup.util import files, schema
@@ -44,6 +45,15 @@ def find(env_root: Path, named: Path | None = None) -> Project | None:
         if manager and (manager != "uv" or _uv_environment(folder) == env_root):
             return Project(folder, manager)
     return None
+
+
+def origins(project: Project | None) -> dict[str, str]:
+    """Where the private packages of a uv project come from."""
+    if project is None or project.manager != "uv":
+        return {}
+    names = ("uv.lock", "pyproject.toml", "uv.toml")
+    lock, *settings = (files.read(project.folder / name).decode(errors="replace") for name in names)
+    return Lockfile.parse(lock).origins(project.folder, " ".join([*settings, os.environ.get("UV_INDEX", "")]))
 
 
 def manager_of(folder: Path) -> Manager | None:

@@ -5,11 +5,13 @@ import functools
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from packaging.markers import Marker
 
 from tfmetal_setup.planning.requirements import GUARD
+from tfmetal_setup.util import addresses
 
 _marker = functools.cache(Marker)
 _Entry = dict[str, Any]
@@ -46,6 +48,18 @@ class Lockfile:
         """Those of the indexes, repositories and archives that it names."""
         sources = [entry.get("source", {}) for entry in self.packages]
         return {str(value) for source in sources for value in source.values() if "://" in str(value)}
+
+    def origins(self, folder: Path, settings: str) -> dict[str, str]:
+        """The source of each package from a folder, or from an index that the project's `settings` name."""
+        found = {}
+        for entry in self.packages:
+            name, place = entry["name"], entry.get("source", {}).get("registry", "")
+            if place and "://" not in place:
+                option = "--extra-index-url" if (folder / place / name).is_dir() else "--find-links"
+                found[name] = f"{option} {(folder / place).resolve().as_uri()}"
+            elif place and addresses.is_named_in(settings, place) and not addresses.is_public_index(place):
+                found[name] = f"{'--find-links' if place.endswith('.html') else '--extra-index-url'} {place}"
+        return found
 
     def versions(self, markers: Mapping[str, str], *names: str) -> dict[str, str]:
         """The versions of these packages on a machine, whether or not they are needed there."""

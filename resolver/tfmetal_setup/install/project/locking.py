@@ -90,7 +90,7 @@ def _require_no_secrets(draft: Draft, new_addresses: set[str]) -> None:
     of_project = (draft.before[FILE] or b"").decode(errors="replace") + draft.read("uv.toml")
     for address in sorted(new_addresses):
         is_commit = "#" in address  # a repository's, which comes from a line that was checked
-        is_users = address.rstrip("/").partition("://")[2] in of_project
+        is_users = addresses.is_named_in(of_project, address)
         if not (is_commit or is_users) and addresses.without_secrets(address) != address:
             message = f"{address} may hold a secret, which uv would write into uv.lock."
             hint = "Give that index its login in ~/.netrc, or name it in pyproject.toml if it is no secret."

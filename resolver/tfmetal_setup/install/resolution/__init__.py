@@ -95,7 +95,7 @@ def count_without_wheels(goal: Goal) -> int:
 
 
 def _unavailable_at(origin: str | None, solver: Solver, versions: dict[str, str]) -> dict[str, str]:
-    if origin is None:
+    if not origin:
         return {name: f"no index here has {name} {versions[name]}" for name in solver.unpublished(versions)}
     came_from = f"it came from {sources.address_of(origin)}"
     source = sources.reach(origin, solver.sources)
@@ -110,12 +110,15 @@ def _unavailable_at(origin: str | None, solver: Solver, versions: dict[str, str]
 
 
 def _origin(goal: Goal, name: str) -> str | None:
-    """Where an installed package must come from again, unless a file names it and has sources of its own."""
+    """Where an installed package must come from again: a source, or "" for the main index.
+
+    None if that is not known, or if a file names the package and has sources of its own.
+    """
     wanted = goal.packages
     is_redirected = any(line.name == name and line.where for line in wanted.lines)
     if goal.current is None or (is_redirected and any(map(sources.is_place, wanted.sources))):
         return None
-    return goal.current.origins.get(name)
+    return goal.current.origins.get(name, "" if name in goal.current.public else None)
 
 
 @contextlib.contextmanager
@@ -147,20 +150,28 @@ def _pose(
     limits = [limit for limit in bounds.constraints(matrix, at, goal.stack) if limit not in lifted]
     limits += [line.without_marker() for line in constraints]
 
+    # A private package may move with the private packages that it needs, each at its own origin.
+    current = goal.current
+    moving = current.with_needs(asked & current.origins.keys()) - goal.frozen if current else set()
+    tied = {name: _reach(goal, name, solver) for name in moving - from_paths if _origin(goal, name)}
+    # What they come to need is sought there first.
+    origins = [sources.as_extra(source) for source in tied.values() if source not in solver.sources]
+    solver = replace(solver, sources=(*dict.fromkeys(origins), *solver.sources))
+
     # An empty wheel answers for each package that must not be sought, so that bounds on it still count.
     # Add-ons name TensorFlow by any of its distributions, and no second one may be installed.
     stand_ins = {name: str(at.tensorflow) for name in matrix.distributions if name not in core}
-    private = goal.current.private - asked - core.keys() if goal.current else set()
+    private = current.private - asked - core.keys() - tied.keys() if current else set()
     stand_ins |= {name: goal.base[name] for name in (private | goal.frozen) & goal.base.keys()}
     for name, version in stand_ins.items():
         file_name, content = wheels.build(name, version, {})
         (solver.scratch / file_name).write_bytes(content)
         limits.append(f"{name} @ {(solver.scratch / file_name).as_uri()}")
 
-    tied = {name: _reach(goal, name, solver) for name in asked - from_paths if _origin(goal, name)}
-    present = core.keys() | (goal.base.keys() - core_names)
-    locked = (_locked_names(goal) & present) - from_paths - stand_ins.keys() if solver.sources else set()
-    return solver.tying(tied, to_main_index=sorted(locked)), texts, limits
+    public = {name for name in asked if _origin(goal, name) == ""}
+    if solver.sources:
+        public |= _locked_names(goal) & (core.keys() | (goal.base.keys() - core_names))
+    return solver.tying(tied, to_main_index=sorted(public - from_paths - stand_ins.keys())), texts, limits
 
 
 def _reach(goal: Goal, name: str, solver: Solver) -> str:

@@ -1,6 +1,7 @@
 """Ask uv's resolver questions, through `uv pip compile`. Nothing here installs."""
 
 import contextlib
+import itertools
 import re
 import tempfile
 import tomllib
@@ -24,9 +25,8 @@ from tfmetal_setup.util.files import write_lines
 
 _PIN = re.compile(r"(?P<name>[\w.-]+)==(?P<version>\S+)")
 _ORIGIN = re.compile(r"(?m)^([\w.-]+)==.*\n +# from (\S+)")
-_NO_PACKAGE = re.compile(
-    r"(?P<name>\S+) was not found in the (?:package registry|provided package locations)"
-)
+# uv has other words for it where a folder serves as an index.
+_NO_PACKAGE = re.compile(r"(?P<name>\S+(?= was not found in the p)|(?<=are no versions of )[\w.-]+(?= and))")
 _NO_RELEASE = re.compile(
     r"(?:there (?:is|are) no versions? of|only the following versions of|Because only) (?P<name>[\w.-]+)"
 )
@@ -48,7 +48,12 @@ class Solver:
     preferred: Mapping[str, str] = field(default_factory=dict)
     stack: Collection[str] = ()  # an index that lacks one of these is itself at fault
     asked_by: Mapping[str, Line] = field(default_factory=dict)  # the user's line for each name
-    tied: Mapping[str, str] = field(default_factory=dict)  # the one source of some packages
+    excluded: Collection[str] = ()  # they are left out, with what only they need
+    platform: Sequence[str] = ()  # uv's options, for another platform than the machine's
+    strategy: str = "unsafe-best-match"  # pip's way: any place may have the release
+    tied: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the one source of some packages; "" is the main index
     project: Path | None = None  # see `tying`
     _names: dict[str, str] = field(default_factory=dict)
 
@@ -76,14 +81,9 @@ class Solver:
         for number, source in enumerate(set(source_of.values())):
             index = {"name": f"tied-{number}", "url": sources.address_of(source), "explicit": True}
             indexes[source] = index | {"format": "flat" if sources.is_folder(source) else "simple"}
-        uv_table = {
-            "sources": {name: {"index": indexes[source]["name"]} for name, source in source_of.items()},
-            "index": list(indexes.values()),
-        }
-        document = {"dependency-groups": {"tied": list(source_of)}, "tool": {"uv": uv_table}}
-        file = self.scratch / "pyproject.toml"
-        file.write_text(tomlkit.dumps(document), encoding="utf-8")
-        return replace(self, tied=tied, project=file)
+        ties = {name: {"index": indexes[source]["name"]} for name, source in source_of.items()}
+        file = self._write_project("tied", {"sources": ties, "index": list(indexes.values())}, source_of)
+        return replace(self, tied=dict.fromkeys(source_of, "") | dict(tied), project=file)
 
     def _index_of_each(self, packages: Collection[str]) -> dict[str, str]:
         """The address of the index that has each package. Those from a folder of wheels are left out."""
@@ -99,22 +99,18 @@ class Solver:
             name: each for name, origin in origins for each in configured if addresses.is_same(each, origin)
         }
 
-    def compile(self, lines: list[str], bounds: Iterable[str], excluded: Iterable[str], *options: str) -> str:
-        """uv's list of what these lines need. Raises ConflictError."""
-        files: list[uv.Argument] = ["--constraints", write_lines(self.scratch / "bounds.txt", bounds)]
-        files += ["--excludes", write_lines(self.scratch / "excludes.txt", excluded)]
-        # uv keeps the versions that it finds in its output file, where they fit.
-        files += ["--output-file", write_lines(self.scratch / "out.txt", pins(self.preferred))]
-        return self._compile(lines, [*options, *files])
-
     def solve(self, lines: list[str], bounds: Sequence[str], binary: Sequence[str] = ()) -> Resolution:
         """The packages in `binary` must have a wheel. Raises ConflictError."""
-        options = ["--annotation-style", "line", "--emit-index-annotation"]
+        options: list[uv.Argument] = ["--annotation-style", "line", "--emit-index-annotation"]
+        options += ["--constraints", write_lines(self.scratch / "bounds.txt", bounds)]
+        # uv keeps the versions that it finds in its output file, where they fit.
+        options += ["--output-file", write_lines(self.scratch / "out.txt", pins(self.preferred))]
+        # The guard is on no index, and a project may depend on it.
+        options += ["--excludes", write_lines(self.scratch / "excludes.txt", [GUARD, *self.excluded])]
         options += [f"--only-binary={name}" for name in binary]
         if self.project:
             options += ["--group", f"{self.project}:tied"]
-        # The guard is on no index, and a project may depend on it.
-        output = self.compile(lines, bounds, [GUARD], *options)
+        output = self._compile(lines, options)
 
         versions, direct, needed_by = {}, {}, []
         for annotated in output.splitlines():
@@ -126,7 +122,12 @@ class Solver:
             elif line and not line.startswith(("#", " ")) and not is_stand_in:
                 direct[self.name_of(line) if line.startswith("-e ") else line.split()[0]] = line
         origins = {name: sources.matching(address, self.sources) for name, address in _ORIGIN.findall(output)}
-        known = {name: source for name, source in origins.items() if source} | dict(self.tied)
+        known = {name: source for name, source in (*origins.items(), *self.tied.items()) if source}
+        if any(map(sources.is_extra, self.sources)):
+            arriving = dict(versions.items() - self.preferred.items())
+            self._require_no_stranger(
+                {name: arriving[name] for name in arriving.keys() - {*known, *self.tied}}
+            )
         asked_by = dict(self.asked_by)
         while further := {
             name: asked_by[by] for name, by in needed_by if by in asked_by and name not in asked_by
@@ -134,14 +135,26 @@ class Solver:
             asked_by |= further
         return Resolution(versions, direct, known, asked_by=asked_by, sources=self.sources)
 
+    def _require_no_stranger(self, from_main: Mapping[str, str]) -> None:
+        """If an extra place has a name and no release that fits, uv goes on. That suits only a mirror."""
+        strict = replace(self, strategy="first-index")
+        main = replace(self, sources=tuple(itertools.filterfalse(sources.is_extra, self.sources)))
+        for name in sorted(strict.unpublished(from_main)):
+            # Asked for a release that cannot exist, uv names the newest that the place has.
+            listed = re.findall(r"[<=]=([\w.!]+)", strict._attempt([f"{name}>9999!0"], []).stderr)
+            if not listed or any(main.unpublished({name: each}) for each in (listed[-1], from_main[name])):
+                message = f"Your own index or folder has no {name} that fits, and the public one is another."
+                hint = "If the public one is meant, add it in a command of its own, without that source."
+                raise ConflictError("conflict", message, hint)
+
     def without_wheels(self, lines: list[str]) -> list[str]:
         """Those of these packages that this machine would have to build."""
         return [package["name"] for package in self._describe(lines) if not package.get("wheels")]
 
-    def files(self, lines: list[str], *options: str) -> dict[str, list[File]]:
-        """Each package's files for this machine, or with --universal for any. Wheels come first."""
+    def files(self, lines: list[str]) -> dict[str, list[File]]:
+        """Each package's files for the platform. Wheels come first."""
         found = defaultdict(list)
-        for package in self._describe(lines, *options):
+        for package in self._describe(lines):
             for file in filter(None, (*package.get("wheels", ()), package.get("sdist"))):
                 address = file.get("url") or Path(file["path"]).absolute().as_uri()
                 found[package["name"]].append(File(address, file.get("hashes", {}).get("sha256", "")))
@@ -176,24 +189,24 @@ class Solver:
                 missing.add(name)
         return missing
 
-    def _describe(self, lines: list[str], *options: str) -> list[dict[str, Any]]:
+    def _describe(self, lines: list[str]) -> list[dict[str, Any]]:
         if not lines:
             return []
-        text = self._compile(lines, ["--no-deps", "--format", "pylock.toml", *options])
+        text = self._compile(lines, ["--no-deps", "--format", "pylock.toml"])
         return list(tomllib.loads(text).get("packages", ()))
 
     def _compile(self, lines: Collection[str], options: list[uv.Argument]) -> str:
-        # The indexes are tried in order, so that a private package never loses to a stranger's higher number.
-        done = self._attempt(lines, options, in_order=True)
+        # The places are tried in order, so that a private package never loses to a stranger's higher number.
+        done = replace(self, strategy="unsafe-first-match")._attempt(lines, options)
         # An extra index may have a release, but not its wheel for the machine. pip then looks further.
-        if _is_verdict(done.stderr) and sources.has_extra_index(self.sources):
+        if _is_verdict(done.stderr) and any(map(sources.is_extra, self.sources)):
             done = self._attempt(lines, options)
         if done.returncode == 0:
             return done.stdout
         missing = _NO_PACKAGE.search(done.stderr)
         if not _is_verdict(done.stderr) or (missing and missing["name"] in self.stack):
             raise uv.failure(done.stderr, self.asked_by)
-        if missing and f"{missing[0]} and you require" in done.stderr:
+        if missing and missing["name"] in _ASKED_FOR.findall(done.stderr):
             raise self._no_such_package(missing["name"])
         # uv's first line only says that there is no solution.
         _, _, why = uv.complaint(done.stderr).partition("\n")
@@ -207,19 +220,28 @@ class Solver:
         hint = f"Ask for {meant}{place}, which provides it." if meant else f"Check its spelling{place}."
         return UsageError("no-package", f"The index has no package named {name}.", hint)
 
-    def _attempt(self, lines: Iterable[str], options: list[uv.Argument], in_order: bool = False) -> uv.Result:
+    def _attempt(self, lines: Iterable[str], options: list[uv.Argument]) -> uv.Result:
         machine = self.at.machine
         if machine.macos:
             # Spelled out, because under Rosetta this interpreter would speak for Intel.
             machine = replace(machine, described=True)
         platform, variables = uv.target(machine)
-        if "--universal" in options or "--python-platform" in options:
-            platform = []
         variables |= sources.variables(self.sources)
         python = ["--python", str(self.python), "--python-version", str(self.at.python)]
         file = write_lines(self.scratch / "in.txt", [*self.sources, *lines])
-        arguments = [*python, *platform, *sources.options(self.sources, in_order=in_order), *options]
-        return uv.attempt("pip", "compile", file, "--no-header", *arguments, **variables)
+        arguments = [*python, *(self.platform or platform), *sources.options(self.sources, self.strategy)]
+        if folders := [sources.address_of(source) for source in self.sources if sources.is_folder(source)]:
+            # uv mixes a folder's releases with the index's, unless a project calls that folder an index.
+            indexes = [{"url": address, "format": "flat"} for address in folders]
+            variables["UV_PROJECT"] = str(self._write_project("folders", {"index": indexes}).parent)
+        return uv.attempt("pip", "compile", file, "--no-header", *arguments, *options, **variables)
+
+    def _write_project(self, name: str, settings: dict[str, object], group: Iterable[str] = ()) -> Path:
+        """A workspace of its own, so that no project above the scratch folder has a say."""
+        tool = {"uv": settings | {"workspace": {}}}
+        (self.scratch / name).mkdir(exist_ok=True)
+        text = tomlkit.dumps({"dependency-groups": {name: list(group)}, "tool": tool})
+        return write_lines(self.scratch / name / "pyproject.toml", [text])
 
 
 @contextlib.contextmanager

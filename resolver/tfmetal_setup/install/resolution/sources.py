@@ -58,12 +58,9 @@ def only(source: str, others: Iterable[str]) -> tuple[str, ...]:
     return (f"--index-url {address_of(source)}", *flags)
 
 
-def options(sources: Sequence[str], *, in_order: bool = False) -> list[str]:
-    """The arguments that make uv treat these option lines as pip does, or try the extra indexes first."""
-    # pip looks in every index for a release that fits, where uv stops at the first that knows the name.
-    arguments = []
-    if has_extra_index(sources):
-        arguments += ["--index-strategy", "unsafe-first-match" if in_order else "unsafe-best-match"]
+def options(sources: Sequence[str], strategy: str = "unsafe-first-match") -> list[str]:
+    """The arguments for these option lines. By default uv tries the places in order until one fits."""
+    arguments = ["--index-strategy", strategy] if any(map(is_extra, sources)) else []
     for source in sources:
         if source.startswith("--trusted-host "):  # uv ignores it in a file
             arguments.append(f"--allow-insecure-host={address_of(source)}")
@@ -76,5 +73,10 @@ def variables(sources: Sequence[str]) -> dict[str, str]:
     return {"UV_DEFAULT_INDEX": main_indexes[-1]} if main_indexes else {}
 
 
-def has_extra_index(sources: Sequence[str]) -> bool:
-    return any(source.startswith("--extra-index-url") for source in sources)
+def is_extra(source: str) -> bool:
+    """Whether it is a place beside the main index."""
+    return source.startswith(("--extra-index-url", "--find-links"))
+
+
+def as_extra(place: str) -> str:
+    return place if is_extra(place) else f"--extra-index-url {address_of(place)}"

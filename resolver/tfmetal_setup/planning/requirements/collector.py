@@ -131,8 +131,7 @@ class Collector:
 
     def add_index(self, url: str, *, is_default: bool = False) -> None:
         """An index that a project names. The public one is left to the user's own settings, or mirror."""
-        labels = (urlsplit(url).hostname or "").split(".")
-        if labels not in (["pypi", "org"], ["pypi", "python", "org"]):
+        if not addresses.is_public_index(url):
             self.add_source("--index-url" if is_default else "--extra-index-url", url)
 
     def add_python(self, text: str, place: Place, alternatives: Iterable[str] = ()) -> None:
