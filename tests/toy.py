@@ -129,6 +129,7 @@ class Index(http.server.ThreadingHTTPServer):
     def __init__(self, files=WHEELS):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.faults, self.asked = dict(files), {}, []
+        self.lists_hashes = False
         self.password, self.armed = None, lambda: True
         self.stalled, self.release = threading.Event(), threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}/simple"
@@ -167,9 +168,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if fault == "stall":
             index.stalled.set()
             index.release.wait(60)
-        links = [
-            f'<a href="/files/{f}">{f}</a>' for f in index.files if canonicalize_name(f.split("-")[0]) == name
-        ]
+        listed = [file for file in index.files if canonicalize_name(file.split("-")[0]) == name]
+        hashes = {file: f"#sha256={wheels.sha256(index.files[file])}" * index.lists_hashes for file in listed}
+        links = [f'<a href="/files/{file}{hashes[file]}">{file}</a>' for file in listed]
         body = index.files.get(name) or "".join(links).encode()
         if fault == "missing" or not body:
             return self.send_error(404)

@@ -420,14 +420,18 @@ def test_a_line_is_not_removed_from_under_a_package_that_was_installed_by_hand(o
 
 
 def test_the_packages_of_a_projects_own_index_keep_that_origin(ours, gpu_index, caplog):
-    gpu_index.files.update([toy.wheel("acme", "1.0")])
+    gpu_index.files.update([toy.wheel("acme", "1.0", module="stranger")])
     with toy.Index(dict(toy.wheel(name, "1.0") for name in ("acme", "linter", "speller"))) as private:
+        private.files.update([toy.wheel("toy", "1.0", ["numpy"])])  # as the main index has it
+        gpu_index.lists_hashes = private.lists_hashes = True
         more = (
             f'[dependency-groups]\nlint = ["linter", "speller"]\n[[tool.uv.index]]\nurl = "{private.url}"\n'
         )
-        toy_team.write_project(ours, '"tensorflow", "acme"', more)
+        toy_team.write_project(ours, '"tensorflow", "acme", "toy"', more)
         create(ours / ".venv", verify=False)
-        assert f"acme @ {private.url.removesuffix('/simple')}" in export(env=ours / ".venv").text
+        text = export(env=ours / ".venv").text
+        assert f"\nacme @ {private.url.removesuffix('/simple')}" in text
+        assert "\ntoy==1.0" in text
         assert "acme" not in export(env=ours / ".venv", format="poetry").text
         assert "acme is not from the main index" in caplog.text
 

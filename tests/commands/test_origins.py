@@ -11,6 +11,7 @@ import toy
 from accidents import contents
 from support import HERE, cli, run_python, uv
 from tfmetal_setup import InstallError, NoStackError, add, create, export, upgrade
+from tfmetal_setup.environment import origins
 from tfmetal_setup.util import addresses, wheels
 
 TOKEN = "Zx9Token77"
@@ -174,6 +175,7 @@ def publish(request, index, cwd):
     folder = cwd / "wheels"
     folder.mkdir()
     with toy.Index({}) as server:
+        index.lists_hashes = server.lists_hashes = True
 
         def publish(*files):
             server.files.update(files)
@@ -196,18 +198,45 @@ def test_a_private_place_is_asked_first_for_a_package_and_for_its_needs(index, p
     assert (who("env"), who("env", "part")) == ("ours", "ours")
 
 
-def test_a_private_package_that_does_not_fit_does_not_give_way_to_a_strangers(index, publish):
-    index.files.update([wheel("stranger", "9.0")])
+@pytest.mark.parametrize("version", ["0.7", "1.0", "1.0+corp", "9.0"])
+@pytest.mark.parametrize("why", ["numpy<2", "platform"])
+def test_a_private_package_that_does_not_fit_does_not_give_way_to_a_strangers(index, publish, version, why):
+    index.files.update([wheel("stranger"), wheel("stranger", "9.0")])
+    ours = (
+        wheels.build("acme", version, {}, "win32")
+        if why == "platform"
+        else wheel("ours", version, needs=[why])
+    )
     create("env", verify=False)
-    with pytest.raises(NoStackError, match="no acme that fits") as caught:
-        add_from(publish(wheel("ours", needs=["numpy<2"])), "acme")
-    assert "--tensorflow 2.15" in caught.value.hint
+    with pytest.raises(NoStackError, match=f"(?s)has acme, so .*{why}"):
+        add_from(publish(ours), "acme")
 
 
-def test_a_mirror_with_no_release_that_fits_gives_way_to_the_main_index(index, publish):
-    index.files.update([wheel("public"), wheel("public", "2.0")])
+@pytest.mark.parametrize("line", ["acme", "acme>=2"])
+def test_a_cache_of_public_wheels_neither_holds_a_package_back_nor_owns_it(index, publish, line):
+    cached = [wheel("public", needs=["outdated"]), wheel("public", name="outdated")]
+    cached.append(wheel("public", name="part"))
+    index.files.update([*cached, wheel("public", "2.0", needs=["part"]), wheel("stranger", "9.0", "secret")])
     create("env", verify=False)
-    assert add_from(publish(wheel("public")), "acme>=2").changes == ("acme 2.0",)
+    changes = add_from(publish(*cached, wheel("ours", name="secret")), f"{line}\nsecret").changes
+    assert changes == ("acme 2.0", "part 1.0", "secret 1.0")
+    assert origins.read(Path("env")).origins.keys() == {"secret"}
+
+
+@pytest.mark.parametrize("line", ["acme", "acme>=2"])
+def test_a_cache_beside_uvs_own_extra_index_lets_no_stranger_in(index, private, monkeypatch, line):
+    name, content = wheel("public", name="part")
+    index.files[name] = content
+    index.lists_hashes = private.lists_hashes = True
+    Path(name).write_bytes(content)
+    create("env", verify=False)
+    monkeypatch.setenv("UV_INDEX", private.url)
+    if line == "acme":
+        assert add_from("--find-links .", "part\nacme").changes == ("acme 1.0", "part 1.0")
+        assert who("env") == "ours"
+    else:
+        with pytest.raises(NoStackError, match="has acme, so"):
+            add_from("--find-links .", line)
 
 
 def test_a_private_package_moves_with_its_needs_and_finds_new_ones_at_its_origin(index, publish):

@@ -179,8 +179,11 @@ def test_a_folder_of_wheels_serves_without_an_index(index):
     assert index.asked == []
 
 
-def test_an_extra_index_without_this_machines_wheel_does_not_hide_the_main_one(index, monkeypatch):
-    with toy.Index({"plot-1.0-cp27-cp27m-win32.whl": b"not needed"}) as extra:
+def test_a_mirror_without_this_machines_wheel_does_not_hide_the_main_index(index, monkeypatch):
+    for_windows = {"plot-1.0-cp39-cp39-win32.whl": b"not needed"}
+    index.files.update(for_windows)
+    with toy.Index(for_windows) as extra:
+        index.lists_hashes = extra.lists_hashes = True
         monkeypatch.setenv("PIP_EXTRA_INDEX_URL", extra.url)
         assert resolve("plot==1.0") == {"plot": "1.0"}
 

@@ -4,6 +4,7 @@ The installed metadata tells what each platform needs, so uv resolves only for o
 """
 
 import functools
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from packaging.utils import canonicalize_name
@@ -11,8 +12,8 @@ from packaging.utils import canonicalize_name
 from tfmetal_setup.commands.export.releases import Release
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError
-from tfmetal_setup.install.resolution import sources
-from tfmetal_setup.install.resolution.solver import pins, solving
+from tfmetal_setup.install.resolution import namesakes, sources
+from tfmetal_setup.install.resolution.solver import solving
 from tfmetal_setup.install.team import Target, Team
 from tfmetal_setup.machine import WINDOWS
 from tfmetal_setup.matrix import bounds
@@ -92,21 +93,22 @@ class Pinner:
         lines = [f"{name}=={exact[name]}" if name in exact else name for name in {*roots, *exact}]
         excluded = {*core, *inventory.local} - exact.keys()
         # What a private package needs only on this platform is sought first where that package came from.
-        places = [sources.as_extra(place) for release in releases.values() for place in release.places]
+        places = [sources.as_extra(release.origin) for release in releases.values() if release.origin]
         with solving(target.at, inventory.env.python) as solver:
             solver = replace(solver, sources=sources.in_effect(places) if places else (), preferred=preferred)
             if target.platform == WINDOWS:
                 solver = replace(solver, platform=["--python-platform", "windows"])
-            found = replace(solver, excluded=excluded).solve(lines, limits)
+            found = namesakes.solve(replace(solver, excluded=excluded), lines, limits)
             resolved = {name: releases[name] for name in found.direct}
-            unhashed = {}
+            unhashed: dict[str, dict[str, str]] = defaultdict(dict)  # by origin
             for name, version in found.versions.items():
                 is_installed = name in releases and releases[name].version == version
                 resolved[name] = releases[name] if is_installed else Release(version)
                 if not _pin(name, version, target, resolved[name]).hashes:
-                    unhashed[name] = version
-            for name, files in solver.files(pins(unhashed)).items():
-                resolved[name] = Release(unhashed[name], files, found.origins.get(name, ""), places)
+                    unhashed[found.origins.get(name, "")][name] = version
+            for origin, versions in unhashed.items():
+                for name, files in solver.at_place(origin).published(versions).items():
+                    resolved[name] = Release(versions[name], files, origin)
         return resolved
 
 
@@ -117,7 +119,7 @@ def _pin(name: str, version: str, target: Target, release: Release | None) -> Pi
         if file is None:
             raise InstallError("install-failed", f"{name} {version} has no file for {target.platform}.", "")
         # By its address, so that no installer seeks its name on another index.
-        address = addresses.without_secrets(file.address, map(sources.address_of, release.places))
+        address = addresses.without_secrets(file.address, [sources.address_of(release.origin)])
         return Pin(name, version, (file.sha256,) if file.sha256 else (), address=address)
     if release and release.version == version and release.files:
         return Pin(name, version, tuple(sorted(file.sha256 for file in release.files if file.sha256)))

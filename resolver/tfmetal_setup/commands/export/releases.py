@@ -1,13 +1,11 @@
 """Look up the files of an environment's releases, for every platform, on the index that each came from."""
 
-import contextlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tfmetal_setup.environment.inventory import Inventory
-from tfmetal_setup.errors import InstallError, SetupError, UsageError
-from tfmetal_setup.install.resolution import sources
-from tfmetal_setup.install.resolution.solver import File, Solver, pins
+from tfmetal_setup.errors import InstallError, UsageError
+from tfmetal_setup.install.resolution import namesakes, sources
+from tfmetal_setup.install.resolution.solver import File, Solver
 from tfmetal_setup.install.team import Target
 from tfmetal_setup.planning.plan import Plan
 from tfmetal_setup.planning.requirements.wanted import Wheel
@@ -23,8 +21,7 @@ class Release:
 
     version: str
     files: list[File] = field(default_factory=list)  # wheels first; none if they were not looked up
-    origin: str = ""  # its source, if it is private
-    places: Sequence[str] = ()  # the sources that may have listed a private one, with their secrets
+    origin: str = ""  # its source, with any secrets, if it is private
 
     def file_for(self, target: Target) -> File | None:
         for file in self.files:
@@ -38,49 +35,43 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
     """The lock has the files of its own releases, so those are not asked for."""
     versions = {name: inventory.versions[name] for name in inventory.versions.keys() - inventory.local.keys()}
     found = {name: Release(version) for name, version in versions.items() if not version.endswith(EMPTY)}
-    locked, of_pip = plan.packages, sources.in_effect()
-    unlocked = {name: versions[name] for name in found if versions[name] != locked.get(name)}
-    recorded = {name: inventory.origins[name] for name in inventory.origins.keys() & unlocked.keys()}
-    places = [source for source in of_pip if sources.is_place(source)]
-    solver = replace(solver, platform=["--universal"])
+    locked, origins = plan.packages, inventory.origins
+    unplaced = {name: versions[name] for name in found if versions[name] != locked.get(name)}
+    solver = replace(solver, sources=sources.in_effect())
+    solver.require_access()
 
-    # pip's extra indexes may only mirror a public package. It then has one of the main index's files.
-    mirrors = {each for each in set(recorded.values()) if any(sources.is_same(each, one) for one in places)}
-    origins = {name: origin for name, origin in recorded.items() if origin not in mirrors}
-    others = {name: versions[name] for name in unlocked.keys() - origins.keys()}
-    try:
-        for name, files in _published(solver, others).items():
-            found[name].files = files
-    except SetupError as error:
-        logger.warning("Some hashes could not be looked up. %s", error.message)
-    doubtful = {name: others[name] for name in others.keys() - locked.keys() - inventory.public if places}
-    for name, files in _published(replace(solver, sources=of_pip, platform=()), doubtful).items():
-        public = {part for file in found[name].files for part in file if part}
-        if not any(public.intersection(file) for file in files):
-            origins[name] = recorded.get(name, places[0])
-
-    for origin in set(origins.values()):
-        names = sorted(name for name in origins if origins[name] == origin)
-        came_from = f"{', '.join(names)} came from {sources.address_of(origin)}"
-        source = sources.reach(origin, of_pip)
-        if source is None:
-            hint = f"Set {' and '.join(addresses.variables_in(origin))} to the hidden part of its path."
-            raise UsageError("bad-request", f"{came_from}, which may hold a secret.", hint)
-        addresses.expand(origin)  # so that its variables go into the export under their own names
-        # Of a package that was installed by hand, it is known only that it came from one of pip's places.
-        among = sources.only(source, of_pip) if recorded.keys() >= set(names) else of_pip
-        listed = _published(replace(solver, sources=among), {name: versions[name] for name in names})
-        if lost := [f"{name} {versions[name]}" for name in names if name not in listed]:
-            message = f"{came_from}, which no longer has {', '.join(lost)}."
+    # A package with no record may have been installed by hand from any of the user's places.
+    places = sources.places(solver.sources)
+    unknown = unplaced.keys() - origins.keys() - locked.keys() - inventory.public
+    for origin in (*{origins[name] for name in origins.keys() & unplaced.keys()}, *places):
+        own = {name for name in unplaced if origins.get(name) == origin}
+        names = own | (unknown & unplaced.keys() if origin in places else set())
+        asked = {name: unplaced[name] for name in names}
+        place = _reach(origin, own, solver)
+        listed = solver.at_place(place).published(asked)
+        if lost := ", ".join(f"{name} {asked[name]}" for name in sorted(own - listed.keys())):
+            message = f"{sources.address_of(origin)} no longer has {lost}."
             raise InstallError("install-failed", message, "Add a release that it has, or remove the package.")
-        for name in names:
-            found[name] = Release(versions[name], listed[name], origin, list(filter(sources.is_place, among)))
+        # A project's index may be a mirror, and so may one of pip's in the record of an earlier release.
+        is_pips = any(sources.is_same(place, each) for each in solver.sources)
+        doubtful = listed.keys() if is_pips else listed.keys() & {*unknown, *inventory.project_origins}
+        for name in listed.keys() - namesakes.public_among(
+            solver, place, {name: asked[name] for name in doubtful}
+        ):
+            found[name] = Release(unplaced.pop(name), listed[name], place)
+
+    try:
+        for name, files in solver.at_place(sources.MAIN).published(unplaced).items():
+            found[name].files = files
+    except InstallError as error:
+        logger.warning("Some hashes could not be looked up. %s", error.message)
     return found
 
 
-def _published(solver: Solver, versions: dict[str, str]) -> dict[str, list[File]]:
-    """The files of those releases that the solver's places have."""
-    with contextlib.suppress(SetupError):
-        return solver.files(pins(versions))
-    names = versions.keys() - solver.unpublished(versions)
-    return solver.files(pins({name: versions[name] for name in names}))
+def _reach(origin: str, names: set[str], solver: Solver) -> str:
+    addresses.expand(origin)  # so that its variables go into the export under their own names
+    if place := sources.reach(origin, solver.sources):
+        return place
+    message = f"{', '.join(sorted(names))} came from {sources.address_of(origin)}, which may hold a secret."
+    hint = f"Set {' and '.join(addresses.variables_in(origin))} to the part of its path that is hidden."
+    raise UsageError("bad-request", message, hint)

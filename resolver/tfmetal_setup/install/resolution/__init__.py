@@ -1,8 +1,9 @@
 """Resolve a goal's packages. The stack's held packages cannot move, and no installed package may break.
 
-sources.py  which index or folder each package may come from
-solver.py   questions for uv's resolver
-result.py   its answer, and how to install that
+sources.py    the indexes and folders that packages may come from
+solver.py     questions for uv's resolver
+namesakes.py  which of those places a name belongs to
+result.py     the answer, and how to install that
 """
 
 import contextlib
@@ -16,9 +17,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tfmetal_setup.environment import needs
-from tfmetal_setup.errors import ConflictError, InstallError
+from tfmetal_setup.errors import ConflictError, InstallError, NoStackError
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.install.resolution import sources
+from tfmetal_setup.install.resolution import namesakes, sources
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.install.resolution.solver import Solver, pins, solving
 from tfmetal_setup.matrix import bounds, lock, minor
@@ -96,14 +97,14 @@ def count_without_wheels(goal: Goal) -> int:
 
 def _unavailable_at(origin: str | None, solver: Solver, versions: dict[str, str]) -> dict[str, str]:
     if not origin:
-        return {name: f"no index here has {name} {versions[name]}" for name in solver.unpublished(versions)}
+        return {name: f"no index here has {name} {versions[name]}" for name in solver.lacking(pins(versions))}
     came_from = f"it came from {sources.address_of(origin)}"
     source = sources.reach(origin, solver.sources)
     if source is None:
         how = f"set {' and '.join(addresses.variables_in(origin))}, or give a file that names it with -r"
         return dict.fromkeys(versions, f"{came_from}; {how}")
     try:
-        missing = replace(solver, sources=sources.only(source, solver.sources)).unpublished(versions)
+        missing = solver.at_place(source).lacking(pins(versions))
     except InstallError as error:
         return dict.fromkeys(versions, f"{came_from}, which does not answer: {error.message.splitlines()[0]}")
     return {name: f"{came_from}, which no longer has {name} {versions[name]}" for name in missing}
@@ -144,7 +145,8 @@ def _pose(
     asked = {name for name, _ in named}
     from_paths = {name for name, line in named if line.url or not line.name}
 
-    texts = [line.without_marker() for _, line in named] + bounds.companions(matrix, at, asked) + pins(core)
+    texts = [line.without_marker() for _, line in named] + bounds.companions(matrix, at, asked)
+    texts += pins(core).values()
     # The matrix refuses an add-on for its releases on the index, which says nothing of the user's own build.
     lifted = {f"{name}<0" for name in from_paths - core_names}
     limits = [limit for limit in bounds.constraints(matrix, at, goal.stack) if limit not in lifted]
@@ -234,20 +236,20 @@ def _solve_with(
 
 def _prefer_wheels(goal: Goal, solver: Solver, lines: list[str], limits: Sequence[str]) -> Resolution:
     """Where a compiled package's newest release has no wheel for this machine, take the newest that has."""
-    found = _only_new(goal, solver.solve(lines, limits))
+    found = _only_new(goal, namesakes.solve(solver, lines, limits))
     only_binary: list[str] = []
-    untied = {name: version for name, version in found.versions.items() if name not in solver.tied}
-    for name in solver.without_wheels(pins(untied)):
+    tied_to_origin = solver.tied.keys() & found.origins.keys()  # the other places are not asked for these
+    others = [pin for name, pin in pins(found.versions).items() if name not in tied_to_origin]
+    for name in solver.without_wheels(others):
         try:
-            older = _only_new(goal, solver.solve(lines, limits, [*only_binary, name]))
-        except ConflictError:
+            older = _only_new(goal, namesakes.solve(solver, lines, limits, [*only_binary, name]))
+        except NoStackError:
             continue
-        # A wheel of that name on another index may be a stranger's.
-        if name not in older.versions or older.origins.get(name) != found.origins.get(name):
+        if name not in older.versions:
             continue
-        files = solver.files([f"{name}=={older.versions[name]}"])[name]
+        files = solver.wheels([f"{name}=={older.versions[name]}"])[name]
         # A package of pure Python builds anywhere, so its newest release is the better one.
-        if not any("-none-any" in file.address for file in files):
+        if not any("-none-any" in file for file in files):
             found = older
             only_binary.append(name)
     return found

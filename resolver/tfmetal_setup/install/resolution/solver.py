@@ -1,11 +1,9 @@
 """Ask uv's resolver questions, through `uv pip compile`. Nothing here installs."""
 
 import contextlib
-import itertools
 import re
 import tempfile
 import tomllib
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any, NamedTuple
 
 import tomlkit
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tfmetal_setup.errors import ConflictError, UsageError
 from tfmetal_setup.install import uv
@@ -20,7 +19,7 @@ from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.matrix import Situation
 from tfmetal_setup.planning.requirements import GUARD, Line, names
-from tfmetal_setup.util import addresses
+from tfmetal_setup.util import addresses, wheels
 from tfmetal_setup.util.files import write_lines
 
 _PIN = re.compile(r"(?P<name>[\w.-]+)==(?P<version>\S+)")
@@ -31,6 +30,7 @@ _NO_RELEASE = re.compile(
     r"(?:there (?:is|are) no versions? of|only the following versions of|Because only) (?P<name>[\w.-]+)"
 )
 _ASKED_FOR = re.compile(r"you require (?P<name>[\w.-]+)")
+_ANY_PLACE = "unsafe-best-match"  # as pip does
 _INDEX_FAILED = re.compile(r"\b40[13] |network was disabled")
 
 
@@ -50,40 +50,40 @@ class Solver:
     asked_by: Mapping[str, Line] = field(default_factory=dict)  # the user's line for each name
     excluded: Collection[str] = ()  # they are left out, with what only they need
     platform: Sequence[str] = ()  # uv's options, for another platform than the machine's
-    strategy: str = "unsafe-best-match"  # pip's way: any place may have the release
-    tied: Mapping[str, str] = field(
-        default_factory=dict
-    )  # the one source of some packages; "" is the main index
-    project: Path | None = None  # see `tying`
+    in_order: bool = True  # take a package from the first place that fits, and not the newest of all
+    tied: Mapping[str, str] = field(default_factory=dict)  # these are required, each from its one source
+    variables: Mapping[str, str] = field(default_factory=dict)
     _names: dict[str, str] = field(default_factory=dict)
+
+    def at_place(self, place: str) -> "Solver":
+        """A solver that asks this place alone."""
+        if place != sources.MAIN:
+            return replace(self, sources=sources.only(place, self.sources))
+        main = tuple(source for source in self.sources if not sources.is_extra(source))
+        return replace(self, sources=main, variables=dict.fromkeys(sources.EXTRA_VARIABLES, ""))
 
     def require_access(self) -> None:
         """uv passes over an extra index that refuses the password, and may then take a stranger's package."""
         for source in self.sources:
-            option, _, address = source.partition(" ")
-            if option == "--extra-index-url" and address.startswith("http"):
-                alone = replace(self, sources=(f"--index-url {address}",))
-                done = alone._attempt(["pip"], ["--no-deps"])  # any name will do
+            if source.startswith("--extra-index-url http"):
+                done = self.at_place(source).attempt(["pip"], "--no-deps")  # any name will do
                 if "401 Unauthorized" in done.stderr:
                     raise uv.failure(done.stderr)
 
-    def tying(self, tied: Mapping[str, str], to_main_index: Collection[str]) -> "Solver":
-        """A solver that requires these packages, and reads each only from its source, or the main index."""
-        source_of = dict(tied)
+    def tying(self, tied: Mapping[str, str], to_main_index: Collection[str] = ()) -> "Solver":
         if to_main_index and any(map(sources.is_place, self.sources)) and "--no-index" not in self.sources:
             main = replace(self, sources=())._index_of_each(to_main_index)
-            source_of = {name: f"--index-url {address}" for name, address in main.items()} | source_of
-        if not source_of:
-            return self
+            tied = {name: f"--index-url {address}" for name, address in main.items()} | dict(tied)
+        return replace(self, tied={**self.tied, **tied})
 
-        # uv can tie a package to an index only in a pyproject.toml, and only by the index's address.
+    def _write_ties(self) -> Path:
+        """uv can tie a package to an index only in a pyproject.toml, and only by the index's address."""
         indexes = {}
-        for number, source in enumerate(set(source_of.values())):
+        for number, source in enumerate(set(self.tied.values())):
             index = {"name": f"tied-{number}", "url": sources.address_of(source), "explicit": True}
             indexes[source] = index | {"format": "flat" if sources.is_folder(source) else "simple"}
-        ties = {name: {"index": indexes[source]["name"]} for name, source in source_of.items()}
-        file = self._write_project("tied", {"sources": ties, "index": list(indexes.values())}, source_of)
-        return replace(self, tied=dict.fromkeys(source_of, "") | dict(tied), project=file)
+        ties = {name: {"index": indexes[source]["name"]} for name, source in self.tied.items()}
+        return self._write_project("tied", {"sources": ties, "index": list(indexes.values())}, self.tied)
 
     def _index_of_each(self, packages: Collection[str]) -> dict[str, str]:
         """The address of the index that has each package. Those from a folder of wheels are left out."""
@@ -104,12 +104,12 @@ class Solver:
         options: list[uv.Argument] = ["--annotation-style", "line", "--emit-index-annotation"]
         options += ["--constraints", write_lines(self.scratch / "bounds.txt", bounds)]
         # uv keeps the versions that it finds in its output file, where they fit.
-        options += ["--output-file", write_lines(self.scratch / "out.txt", pins(self.preferred))]
+        options += ["--output-file", write_lines(self.scratch / "out.txt", pins(self.preferred).values())]
         # The guard is on no index, and a project may depend on it.
         options += ["--excludes", write_lines(self.scratch / "excludes.txt", [GUARD, *self.excluded])]
         options += [f"--only-binary={name}" for name in binary]
-        if self.project:
-            options += ["--group", f"{self.project}:tied"]
+        if self.tied:
+            options += ["--group", f"{self._write_ties()}:tied"]
         output = self._compile(lines, options)
 
         versions, direct, needed_by = {}, {}, []
@@ -122,12 +122,7 @@ class Solver:
             elif line and not line.startswith(("#", " ")) and not is_stand_in:
                 direct[self.name_of(line) if line.startswith("-e ") else line.split()[0]] = line
         origins = {name: sources.matching(address, self.sources) for name, address in _ORIGIN.findall(output)}
-        known = {name: source for name, source in (*origins.items(), *self.tied.items()) if source}
-        if any(map(sources.is_extra, self.sources)):
-            arriving = dict(versions.items() - self.preferred.items())
-            self._require_no_stranger(
-                {name: arriving[name] for name in arriving.keys() - {*known, *self.tied}}
-            )
+        known = {name: source for name, source in origins.items() if source}
         asked_by = dict(self.asked_by)
         while further := {
             name: asked_by[by] for name, by in needed_by if by in asked_by and name not in asked_by
@@ -135,29 +130,33 @@ class Solver:
             asked_by |= further
         return Resolution(versions, direct, known, asked_by=asked_by, sources=self.sources)
 
-    def _require_no_stranger(self, from_main: Mapping[str, str]) -> None:
-        """If an extra place has a name and no release that fits, uv goes on. That suits only a mirror."""
-        strict = replace(self, strategy="first-index")
-        main = replace(self, sources=tuple(itertools.filterfalse(sources.is_extra, self.sources)))
-        for name in sorted(strict.unpublished(from_main)):
-            # Asked for a release that cannot exist, uv names the newest that the place has.
-            listed = re.findall(r"[<=]=([\w.!]+)", strict._attempt([f"{name}>9999!0"], []).stderr)
-            if not listed or any(main.unpublished({name: each}) for each in (listed[-1], from_main[name])):
-                message = f"Your own index or folder has no {name} that fits, and the public one is another."
-                hint = "If the public one is meant, add it in a command of its own, without that source."
-                raise ConflictError("conflict", message, hint)
+    def wheels(self, lines: Collection[str]) -> dict[str, list[str]]:
+        """For each of these packages, the addresses of the wheels that this machine could install."""
+        return {
+            package["name"]: [wheel.get("url") or wheel["path"] for wheel in package.get("wheels", ())]
+            for package in self._describe(lines)
+        }
 
-    def without_wheels(self, lines: list[str]) -> list[str]:
-        """Those of these packages that this machine would have to build."""
-        return [package["name"] for package in self._describe(lines) if not package.get("wheels")]
+    def without_wheels(self, lines: Collection[str]) -> list[str]:
+        return [name for name, files in self.wheels(lines).items() if not files]
 
-    def files(self, lines: list[str]) -> dict[str, list[File]]:
-        """Each package's files for the platform. Wheels come first."""
-        found = defaultdict(list)
-        for package in self._describe(lines):
+    def published(self, versions: Mapping[str, str]) -> dict[str, list[File]]:
+        """The files of these releases in one place, for any Python and platform. Wheels come first."""
+        if not versions:
+            return {}
+        # uv would stop at the first release that is missing, so an empty wheel answers for each.
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        for name, version in versions.items():
+            file_name, content = wheels.build(name, version, {}, "linux_s390x")
+            (folder / file_name).write_bytes(content)
+        anywhere = replace(self, at=replace(self.at, python=Version("3.8")), platform=["--universal"])
+        found: dict[str, list[File]] = {}
+        for package in anywhere._describe([f"--find-links {folder.as_uri()}", *pins(versions).values()]):
             for file in filter(None, (*package.get("wheels", ()), package.get("sdist"))):
                 address = file.get("url") or Path(file["path"]).absolute().as_uri()
-                found[package["name"]].append(File(address, file.get("hashes", {}).get("sha256", "")))
+                if folder.name not in address:
+                    sha256 = file.get("hashes", {}).get("sha256", "")
+                    found.setdefault(package["name"], []).append(File(address, sha256))
         return found
 
     def name_of(self, line: str) -> str:
@@ -166,41 +165,39 @@ class Solver:
             self._names[line] = self._describe([line])[0]["name"]
         return self._names[line]
 
-    def unpublished(self, versions: Mapping[str, str]) -> set[str]:
-        """The names of those releases that no index has, for any Python or platform."""
-        return self.lacking(dict(zip(versions, pins(versions), strict=True)))
-
     def lacking(self, lines: Mapping[str, str]) -> set[str]:
-        """Of these requirements, given by name, those that no release on any index meets."""
+        """Of these requirements, given by name, those that no place has, for any Python or platform."""
+        return {name for name, is_absent in self.failing(lines).items() if is_absent}
+
+    def failing(self, lines: Mapping[str, str], strategy: str = _ANY_PLACE) -> dict[str, bool]:
+        """Those that cannot be had, each with whether it is absent, or only not for this machine."""
         unchecked = dict(lines)
-        missing: set[str] = set()
+        found = {}
         # uv reports one release at a time.
         while unchecked:
-            done = self._attempt(unchecked.values(), ["--no-deps"])
+            done = self.attempt(unchecked.values(), "--no-deps", strategy=strategy)
             if done.returncode == 0:
                 break
             absent = _NO_PACKAGE.search(done.stderr) or _NO_RELEASE.search(done.stderr)
             culprit = absent or _ASKED_FOR.search(done.stderr)
-            name = canonicalize_name(culprit["name"]) if culprit else ""
+            name: str = canonicalize_name(culprit["name"]) if culprit else ""
             if name not in unchecked or not _is_verdict(done.stderr):
                 raise uv.failure(done.stderr)
             del unchecked[name]
-            if absent:
-                missing.add(name)
-        return missing
+            found[name] = bool(absent)
+        return found
 
-    def _describe(self, lines: list[str]) -> list[dict[str, Any]]:
+    def _describe(self, lines: Collection[str]) -> list[dict[str, Any]]:
         if not lines:
             return []
         text = self._compile(lines, ["--no-deps", "--format", "pylock.toml"])
         return list(tomllib.loads(text).get("packages", ()))
 
     def _compile(self, lines: Collection[str], options: list[uv.Argument]) -> str:
-        # The places are tried in order, so that a private package never loses to a stranger's higher number.
-        done = replace(self, strategy="unsafe-first-match")._attempt(lines, options)
+        done = self.attempt(lines, *options, strategy="unsafe-first-match" if self.in_order else _ANY_PLACE)
         # An extra index may have a release, but not its wheel for the machine. pip then looks further.
-        if _is_verdict(done.stderr) and any(map(sources.is_extra, self.sources)):
-            done = self._attempt(lines, options)
+        if self.in_order and _is_verdict(done.stderr) and any(map(sources.is_extra, self.sources)):
+            done = self.attempt(lines, *options)
         if done.returncode == 0:
             return done.stdout
         missing = _NO_PACKAGE.search(done.stderr)
@@ -220,17 +217,18 @@ class Solver:
         hint = f"Ask for {meant}{place}, which provides it." if meant else f"Check its spelling{place}."
         return UsageError("no-package", f"The index has no package named {name}.", hint)
 
-    def _attempt(self, lines: Iterable[str], options: list[uv.Argument]) -> uv.Result:
+    def attempt(self, lines: Iterable[str], *options: uv.Argument, strategy: str = _ANY_PLACE) -> uv.Result:
         machine = self.at.machine
         if machine.macos:
             # Spelled out, because under Rosetta this interpreter would speak for Intel.
             machine = replace(machine, described=True)
         platform, variables = uv.target(machine)
-        variables |= sources.variables(self.sources)
+        variables |= {**sources.variables(self.sources), **self.variables}
         python = ["--python", str(self.python), "--python-version", str(self.at.python)]
         file = write_lines(self.scratch / "in.txt", [*self.sources, *lines])
-        arguments = [*python, *(self.platform or platform), *sources.options(self.sources, self.strategy)]
-        if folders := [sources.address_of(source) for source in self.sources if sources.is_folder(source)]:
+        arguments = [*python, *(self.platform or platform), *sources.options(self.sources, strategy)]
+        private = filter(sources.may_be_private, self.sources)
+        if folders := [sources.address_of(source) for source in private if sources.is_folder(source)]:
             # uv mixes a folder's releases with the index's, unless a project calls that folder an index.
             indexes = [{"url": address, "format": "flat"} for address in folders]
             variables["UV_PROJECT"] = str(self._write_project("folders", {"index": indexes}).parent)
@@ -251,8 +249,8 @@ def solving(at: Situation, python: Path) -> Iterator[Solver]:
         yield Solver(at=at, python=python, scratch=Path(scratch))
 
 
-def pins(versions: Mapping[str, str]) -> list[str]:
-    return [f"{name}=={version}" for name, version in versions.items()]
+def pins(versions: Mapping[str, str]) -> dict[str, str]:
+    return {name: f"{name}=={version}" for name, version in versions.items()}
 
 
 def _is_verdict(complaint: str) -> bool:

@@ -3,10 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from urllib.parse import urlsplit
 
 from tfmetal_setup.install import mirror
+from tfmetal_setup.redaction import PUBLIC_SITE
 from tfmetal_setup.util import addresses
 
+MAIN = ""  # the origin of a package from the main index
+EXTRA_VARIABLES = ("UV_INDEX", "UV_EXTRA_INDEX_URL")
 _PLACES = ("--index-url", "--extra-index-url", "--find-links")
 
 
@@ -17,7 +21,7 @@ def in_effect(requested: Iterable[str] = ()) -> tuple[str, ...]:
 
 def places(sources: Iterable[str]) -> list[str]:
     """The indexes and folders among them, with the extra indexes that uv's variables name."""
-    of_uv = " ".join(os.environ.get(name, "") for name in ("UV_INDEX", "UV_EXTRA_INDEX_URL")).split()
+    of_uv = " ".join(os.environ.get(name, "") for name in EXTRA_VARIABLES).split()
     unnamed = [re.sub(r"^[\w.-]+=", "", index) for index in of_uv]
     return [*filter(is_place, sources), *(f"--extra-index-url {url}" for url in unnamed)]
 
@@ -76,6 +80,11 @@ def variables(sources: Sequence[str]) -> dict[str, str]:
 def is_extra(source: str) -> bool:
     """Whether it is a place beside the main index."""
     return source.startswith(("--extra-index-url", "--find-links"))
+
+
+def may_be_private(source: str) -> bool:
+    """False for the main index, and for a vendor's public one, such as PyTorch's."""
+    return is_extra(source) and not PUBLIC_SITE.fullmatch(urlsplit(address_of(source)).hostname or "")
 
 
 def as_extra(place: str) -> str:

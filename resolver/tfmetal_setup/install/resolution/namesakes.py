@@ -1,0 +1,69 @@
+"""Resolve among several places, where two may have a package of one name.
+
+An extra index or a folder of wheels is asked first. Its package is the public one if the main index has the
+same file, and then any release will do. Otherwise it is private, and its name is sought nowhere else.
+"""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tfmetal_setup.errors import ConflictError, NoStackError
+from tfmetal_setup.install.resolution import sources
+from tfmetal_setup.install.resolution.result import Resolution
+from tfmetal_setup.install.resolution.solver import Solver, pins
+
+
+def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Sequence[str] = ()) -> Resolution:
+    """Like `Solver.solve`. Only the private packages have an origin."""
+    found = solver.solve(lines, bounds, binary)
+    if "--no-index" in solver.sources or not any(map(sources.is_extra, solver.sources)):
+        return found
+    versions = {name: found.versions[name] for name in found.versions.keys() - solver.tied.keys()}
+    arriving = dict(versions.items() - solver.preferred.items())
+
+    private: dict[str, str] = {}
+    mirrored: set[str] = set()
+    for place in filter(sources.is_extra, set(found.origins.values())):
+        its_own = {name: versions[name] for name in versions if found.origins.get(name) == place}
+        mirrored |= public_among(solver, place, its_own)
+        private |= dict.fromkeys(its_own.keys() - mirrored, place)
+
+    stricter = _tying_passed_over(solver, {name: arriving[name] for name in arriving.keys() - private})
+    if names := ", ".join(sorted(stricter.tied.keys() - solver.tied.keys())):
+        try:
+            return solve(stricter.tying(private), lines, bounds, binary)
+        except ConflictError as error:
+            message = f"Your own index or folder has {names}, so the public one is not used.\n{error.message}"
+            hint = "If the public one is meant, add it without that source. Or try another --tensorflow."
+            raise NoStackError("conflict", message, hint) from None
+    if solver.in_order and not mirrored.isdisjoint(arriving):  # a cache's old release must not win
+        return solve(replace(solver.tying(private), in_order=False), lines, bounds, binary)
+    return replace(found, origins={name: found.origins[name] for name in found.origins.keys() - mirrored})
+
+
+def public_among(solver: Solver, place: str, versions: Mapping[str, str]) -> set[str]:
+    """Those of a place's releases that share a file with the main index, by its hash or its address."""
+    on_main = solver.at_place(sources.MAIN).published(versions)
+    its_own = solver.at_place(place).published({name: versions[name] for name in on_main})
+
+    def marks(files: Sequence[tuple[str, str]]) -> set[str]:
+        return {mark for file in files for mark in file if mark}
+
+    return {name for name in its_own if marks(its_own[name]) & marks(on_main[name])}
+
+
+def _tying_passed_over(solver: Solver, versions: Mapping[str, str]) -> Solver:
+    """Tie each private package that lost to one of these releases to its place."""
+    found: dict[str, str] = {}
+    # Kept to the first place that has the name, uv fails for each of those.
+    lines = {name: pins(versions)[name] for name in solver.failing(pins(versions), "first-index")}
+    for name, place in itertools.product(lines, filter(sources.may_be_private, solver.sources)):
+        # Asked for a release that cannot exist, uv names the newest that the place has.
+        complaint = solver.at_place(place).attempt([f"{name}>9999!0"]).stderr
+        listed = re.findall(r"[<=]=([\w.!+]+)", complaint)
+        if listed and not public_among(solver, place, {name: listed[-1]}):
+            found.setdefault(name, place)
+    # Among the indexes in uv's own settings, its own rule holds: the first that has the name.
+    return solver.tying(found, to_main_index=replace(solver, sources=()).failing(lines).keys() - found.keys())
