@@ -4,6 +4,7 @@ The rules for repeats, hangs and cures are tested in tests/guard/test_proving.py
 """
 
 import functools
+import json
 import logging
 import shlex
 import signal
@@ -22,6 +23,7 @@ from tfmetal_guard.fast.kernels import KERNELS
 from tfmetal_setup.checks import runner, status
 from tfmetal_setup.checks.runner import FULL, GATING, QUICK, STARTUP, check_and_cure, run_checks
 from tfmetal_setup.environment import guard
+from tfmetal_setup.util import process
 
 slow = pytest.mark.slow
 
@@ -171,7 +173,8 @@ def test_a_device_that_rounds_like_a_gpu_is_proved_with_no_op_pinned(guarded, fa
     with posing(env.site_packages):
         assert unproved(check_and_cure(env.python, "gpu", may_hold=True).checks) == NO_PANDAS
         proof = status.read(env.python)
-    assert (proof.device, proof.added, proof.is_proved) == ("gpu", (), True)
+        in_full = json.loads(process.run([env.python, "-m", "tfmetal_guard", "status"]).stdout)
+    assert (in_full["device"], in_full["added"], in_full["is_proved"]) == ("gpu", [], True)
     assert set(KERNELS) - set(proof.fused) == unused
 
 

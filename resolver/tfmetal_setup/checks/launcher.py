@@ -3,11 +3,10 @@
 The protocol is described in guard/tfmetal_guard/messages.py.
 """
 
-import codecs
 import contextlib
-import io
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -26,7 +25,7 @@ Message = dict[str, Any]
 # Under a name of its own, that leaves the installed guard to do what it does for any program.
 PACKAGE = "tfmetal_tool"
 
-_KEPT_CHARACTERS = 200_000  # of the end of the output, for `explain`
+_KEPT_BYTES = 200_000  # of the end of the output, for `explain`
 _READ_SIZE = 1 << 16
 _POLL_SECONDS = 0.02
 
@@ -43,13 +42,13 @@ class Child:
     _messages: BinaryIO
     _printed: BinaryIO
     _on_line: Callable[[str], None]
-    output: str = ""  # the end of what it has printed
-    _unfinished_line: str = ""
+    _tail: bytes = b""
+    _unfinished_line: bytes = b""
 
-    def __post_init__(self) -> None:
-        # A progress bar's carriage returns become line ends.
-        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
+    @property
+    def output(self) -> str:
+        """The end of what it has printed."""
+        return self._tail.decode(errors="replace")
 
     def receive(self, timeout: float | None = None) -> Message:
         """The next message. Raises Ended, or TimeoutError after `timeout` seconds without one."""
@@ -85,18 +84,15 @@ class Child:
         # Only what is there now: a process that prints without pause must not keep us past a timeout.
         size = os.fstat(self._printed.fileno()).st_size
         while self._printed.tell() < size and (data := self._printed.read(_READ_SIZE)):
-            self._take(self._decoder.decode(data))
-        if is_last:
-            self._take(self._decoder.decode(b"", final=True))
-            if self._unfinished_line:
-                self._take("\n")
-
-    def _take(self, text: str) -> None:
-        self.output = (self.output + text)[-_KEPT_CHARACTERS:]
-        *lines, rest = (self._unfinished_line + text).split("\n")
-        self._unfinished_line = rest[-_KEPT_CHARACTERS:]
-        for line in lines:
-            self._on_line(line)
+            self._tail = (self._tail + data)[-_KEPT_BYTES:]
+            # A progress bar's carriage returns end lines too.
+            *lines, rest = re.split(rb"\r\n?|\n", self._unfinished_line + data)
+            self._unfinished_line = rest[-_KEPT_BYTES:]
+            for line in lines:
+                self._on_line(line.decode(errors="replace"))
+        if is_last and self._unfinished_line:
+            self._on_line(self._unfinished_line.decode(errors="replace"))
+            self._unfinished_line = b""
 
 
 def _log_line(line: str) -> None:

@@ -5,7 +5,7 @@ The rules for repeats, hangs and cures are the guard's, in guard/tfmetal_guard/p
 
 import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,24 +59,24 @@ def run_checks(
     if unknown:
         raise ValueError(f"no such check: {', '.join(sorted(unknown))}")
     wanted = only or (known if full else STARTUP + GATING)
-    arguments = ["--fused", *wanted] if prove_fused else list(wanted)
-    if not may_hold:
-        arguments.append("--no-hold")
-    checks = _check(python, device, arguments, timeout).checks
+    checks = _check(python, device, ["--fused", *wanted] if prove_fused else wanted, may_hold, timeout).checks
     return tuple(check for check in checks if check.id in wanted or check.status == "fail")
 
 
 def check_and_cure(python: Path, device: Device, *, may_hold: bool, timeout: float | None = None) -> Outcome:
     """Run the checks, cure what fails and record the proof. `may_hold` allows the CPU as the last cure."""
-    return _check(python, device, ["--fix"] if may_hold else ["--fix", "--no-hold"], timeout)
+    return _check(python, device, ["--fix"], may_hold, timeout)
 
 
-def _check(python: Path, device: Device, arguments: Sequence[str], timeout: float | None) -> Outcome:
+def _check(
+    python: Path, device: Device, words: Iterable[str], may_hold: bool, timeout: float | None
+) -> Outcome:
     """As each check ends, a DEBUG record is logged with the attributes `done` and `total`."""
     logger.info("Checking TensorFlow on the %s", device.upper())
-    options = [f"--device={device}", f"--timeout={timeout}"] if timeout else [f"--device={device}"]
+    options = [f"--timeout={timeout}"] if timeout else []
+    options += [] if may_hold else ["--no-hold"]
     try:
-        with launch(python, ["check", *options, *arguments]) as child:
+        with launch(python, ["check", f"--device={device}", *options, *words]) as child:
             try:
                 child.receive(timeout or _START_SECONDS)
                 done = _follow(child)

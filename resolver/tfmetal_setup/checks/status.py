@@ -14,9 +14,7 @@ _TIMEOUT = 30  # seconds; TensorFlow is not imported
 class Status:
     device: Literal["gpu", "cpu"] = "gpu"  # "cpu" if the guard holds it there
     why: str = ""  # it is held
-    added: tuple[str, ...] = ()  # the cures that this machine's checks called for
     fused: tuple[str, ...] = ()  # the fused kernels that programs get
-    is_proved: bool = False  # whether the checks chose `device` on this macOS, with these packages
 
     @property
     def variables(self) -> dict[str, str]:

@@ -118,7 +118,7 @@ def _as_data(creation: api.Creation) -> to_json.Data:
         **to_json.result(creation),
         "outcome": creation.outcome,
         "device": creation.device,
-        "hold": to_json.hold(creation.hold),
+        "hold": creation.hold,
         "cures": creation.cures,
         "fused": creation.fused,
         "dropped": creation.dropped,

@@ -28,7 +28,7 @@ def doctor(env: str | None, as_json: bool, **arguments: Any) -> int:
     result = api.doctor(env, **arguments)
     if as_json:
         data = {"machine": result.machine, "findings": result.findings}
-        return show(data | to_json.result(result) | {"hold": to_json.hold(result.hold)}, ok=result.ok)
+        return show(data | to_json.result(result) | {"hold": result.hold}, ok=result.ok)
     return show(_as_text(result, dry_run=arguments["dry_run"]), ok=result.ok)
 
 

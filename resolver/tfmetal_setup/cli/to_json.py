@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tfmetal_setup import Diagnosis, Plan, Result, SetupError
-    from tfmetal_setup.install.prove import Hold
 
 Data = dict[str, Any]
 
@@ -33,10 +32,6 @@ def plan(value: Plan) -> Data:
 
 def result(value: Result | Diagnosis) -> Data:
     return {key: getattr(value, key) for key in ("path", "changes", "checks", "set_aside")}
-
-
-def hold(value: Hold | None) -> Data | None:
-    return {"checks": value.failed, "report": value.report} if value else None
 
 
 def error(value: SetupError) -> Data:

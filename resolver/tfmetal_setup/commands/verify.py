@@ -53,9 +53,6 @@ def _expected_device(inventory: Inventory, old_receipt: Receipt | None) -> Devic
 def _record(result: Verification, old_receipt: Receipt) -> None:
     """So that the next `create` neither repeats checks that passed nor trusts a proof that has failed."""
     env = result.env
-    if not os.access(env.root, os.W_OK):
-        return
-    if result.ok:
-        receipt.write(env.root, old_receipt.with_proof(env, result.machine, result.checks))
-    else:
-        receipt.write(env.root, replace(old_receipt, proof=None))
+    proved = old_receipt.with_proof(env, result.machine, result.checks)
+    if os.access(env.root, os.W_OK):
+        receipt.write(env.root, proved if result.ok else replace(proved, proof=None))

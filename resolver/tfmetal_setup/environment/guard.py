@@ -1,5 +1,6 @@
 """The guard's files, and what an environment has of them. Its source is in guard/."""
 
+import importlib.metadata
 import json
 import stat
 import tomllib
@@ -52,8 +53,6 @@ def files(matrix: Matrix) -> dict[str, bytes]:
 
 
 def tool_version() -> Version:
-    import importlib.metadata  # slow to import, and most commands never ask
-
     return Version(importlib.metadata.version("tfmetal-setup"))
 
 

@@ -18,7 +18,7 @@ from tfmetal_setup.util.logs import logger
 class Hold:
     """No cure made the GPU right, so the guard holds the environment on the CPU."""
 
-    failed: tuple[Check, ...]  # on the GPU
+    checks: tuple[Check, ...]  # those that failed on the GPU
     report: Path
     message: str  # for the user: why, what to send in, and how to try the GPU again
 
@@ -41,20 +41,11 @@ def prove(
         return result.checks, _hold(replace(result, device="gpu", checks=outcome.gpu_checks))
 
     if added := [cure for cure in result.cures if cure not in cures_before]:
-        report = _save_report(result)
-        logger.warning("%s\nThis fault is not a known one. A report to send in: %s", _describe(added), report)
+        ops = [cure.removeprefix("cpu:") for cure in added if cure.startswith("cpu:")]
+        remedy = f"moved to the CPU: {', '.join(ops)}" if ops else f"cured with {', '.join(added)}"
+        logger.warning("Wrong on this GPU, and so %s.", remedy)
+        logger.warning("This fault is not a known one. A report to send in: %s", _save_report(result))
     return result.checks, None
-
-
-def _describe(cures: list[str]) -> str:
-    ops = [cure.removeprefix("cpu:") for cure in cures if cure.startswith("cpu:")]
-    others = [cure for cure in cures if not cure.startswith("cpu:")]
-    lines = []
-    if ops:
-        lines.append(f"Wrong on this GPU, and so moved to the CPU: {', '.join(ops)}.")
-    if others:
-        lines.append(f"The checks pass only with the cure {', '.join(others)}, which is now on.")
-    return "\n".join(lines)
 
 
 def _hold(on_gpu: Verification) -> Hold:

@@ -69,12 +69,8 @@ class Evidence:
 
     def from_like(self, machine: Machine) -> bool:
         """Whether a report comes from this chip and this major release of macOS."""
-        if machine.macos is None:
-            return False
-        for report in self.reports:
-            if report.chip == machine.chip and report.macos and report.macos.major == machine.macos.major:
-                return True
-        return False
+        macs = {(report.chip, report.macos.major) for report in self.reports if report.macos}
+        return machine.macos is not None and (machine.chip, machine.macos.major) in macs
 
 
 def path(matrix: Matrix) -> Path:

@@ -11,7 +11,7 @@ import re
 import tomllib
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -42,18 +42,15 @@ class SchemaError(ValueError):
         super().__init__(f"{key.lstrip('.')}: {problem}" if key else problem)
 
 
-def read_bytes(path: Path) -> bytes:
-    """A small file's content. Like every reader here, it raises OSError or ValueError and nothing else."""
+def read_text(path: Path) -> str:
+    """A small file that a person may have edited: UTF-8, or what its byte order mark says, as for pip.
+
+    Like every reader here, it raises OSError or ValueError and nothing else.
+    """
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MB")
-    return data
-
-
-def read_text(path: Path) -> str:
-    """A small file that a person may have edited: UTF-8, or what its byte order mark says, as for pip."""
-    data = read_bytes(path)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
@@ -144,7 +141,11 @@ def _record(kind: Any, table: dict[str, object], key: str) -> object:
     hints = _hints(kind)
     for name in table:
         if name not in hints:
-            raise SchemaError(f"{key}.{name}", f"unknown key; {suggest(name, hints)}")
+            import difflib  # most runs never need it
+
+            close = difflib.get_close_matches(name, hints, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"expected one of {', '.join(hints)}"
+            raise SchemaError(f"{key}.{name}", f"unknown key; {advice}")
     for field in dataclasses.fields(kind):
         is_required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
         if is_required and field.name not in table:
@@ -167,11 +168,3 @@ def _expect(kind: type[T], value: object, key: str) -> T:
     if type(value) is not kind:
         raise SchemaError(key, f"expected {_NAMES[kind]}, found {brief(value)}")
     return value
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word."""
-    import difflib
-
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"did you mean {close[0]}?" if close else f"expected one of {', '.join(known)}"

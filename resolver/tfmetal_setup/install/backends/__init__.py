@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tfmetal_setup import matrix
+from tfmetal_setup import environment, matrix
 from tfmetal_setup.environment import Environment, receipt
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.install import project, transaction
@@ -34,6 +34,7 @@ def of(path: StrPath, root: Path, env: Environment | None, chosen: Settings, mac
 @contextlib.contextmanager
 def opened(path: StrPath, chosen: Settings, machine: Machine, *, dry_run: bool) -> Iterator[Backend]:
     """An existing environment, with the matrix that it was made from unless the settings name one."""
-    with transaction.reading(path) if dry_run else transaction.opened(path) as env:
+    with transaction.reading(path) if dry_run else transaction.claim(transaction.root_of(path)):
+        env = environment.find(path)
         chosen = replace(chosen, matrix=receipt.matrix_file(env.root, chosen.matrix))
         yield of(path, env.root, env, chosen, machine)

@@ -90,7 +90,8 @@ def count_without_wheels(goal: Goal) -> int:
     pinned = [line for line in goal.packages.lines if line.pin and not (line.url or line.from_conda)]
     with _solver(goal) as solver:
         try:
-            return len(solver.without_wheels([line.without_marker() for line in pinned]))
+            wheels_of = solver.wheels([line.without_marker() for line in pinned])
+            return sum(not files for files in wheels_of.values())
         except ConflictError:  # one of them has no source either, which is worse
             return len(pinned) + 1
 
@@ -240,7 +241,7 @@ def _prefer_wheels(goal: Goal, solver: Solver, lines: list[str], limits: Sequenc
     only_binary: list[str] = []
     tied_to_origin = solver.tied.keys() & found.origins.keys()  # the other places are not asked for these
     others = [pin for name, pin in pins(found.versions).items() if name not in tied_to_origin]
-    for name in solver.without_wheels(others):
+    for name in [name for name, files in solver.wheels(others).items() if not files]:
         try:
             older = _only_new(goal, namesakes.solve(solver, lines, limits, [*only_binary, name]))
         except NoStackError:

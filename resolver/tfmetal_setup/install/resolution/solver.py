@@ -137,9 +137,6 @@ class Solver:
             for package in self._describe(lines)
         }
 
-    def without_wheels(self, lines: Collection[str]) -> list[str]:
-        return [name for name, files in self.wheels(lines).items() if not files]
-
     def published(self, versions: Mapping[str, str]) -> dict[str, list[File]]:
         """The files of these releases in one place, for any Python and platform. Wheels come first."""
         if not versions:
@@ -213,7 +210,7 @@ class Solver:
     def _no_such_package(self, name: str) -> UsageError:
         line = self.asked_by.get(name)
         place = f" in {line.where}" if line and line.where else ""
-        meant = names.imported_as(name)
+        meant = names.meant_by(name, "imports")
         hint = f"Ask for {meant}{place}, which provides it." if meant else f"Check its spelling{place}."
         return UsageError("no-package", f"The index has no package named {name}.", hint)
 

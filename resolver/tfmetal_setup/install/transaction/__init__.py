@@ -39,16 +39,9 @@ def claim(root: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(path: str | os.PathLike[str]) -> Iterator[Environment]:
-    """An existing environment, claimed for a change."""
-    with claim(_root_of(path)):
-        yield environment.find(path)
-
-
-@contextlib.contextmanager
 def reading(path: str | os.PathLike[str]) -> Iterator[Environment]:
     """An existing environment, for a command that only reads. It never recovers and never writes."""
-    root = _root_of(path)
+    root = root_of(path)
     with lock.shared(root):
         if journal.find(root):
             message = f"A change to {root} was interrupted, so the environment may be incomplete."
@@ -99,7 +92,7 @@ def _conclude(change: Journal) -> Path | None:
     return cleanup.clear_up(change)
 
 
-def _root_of(path: str | os.PathLike[str]) -> Path:
+def root_of(path: str | os.PathLike[str]) -> Path:
     """The folder that a path means, even while a change has left no environment in it."""
     given = files.absolute(path)
     folder = given.parent.parent if given.parent.name == "bin" and not given.is_dir() else given

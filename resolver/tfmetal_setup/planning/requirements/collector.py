@@ -179,7 +179,7 @@ class Collector:
                 raise ValueError(why)
             self.note(line.text, place, f"dropped, as {why}")
             return
-        if real_name := names.placeholder_for(line.name):
+        if real_name := names.meant_by(line.name, "placeholders"):
             if not place.where:
                 raise ValueError(f"the package is named {real_name}")
             self.note(line.text, place, f"dropped, as it is a placeholder for {real_name}")

@@ -31,7 +31,7 @@ def add(collector: Collector, text: str, place: Place, marker: str = "") -> None
         if conda_name == "python":
             collector.add_python(version.lstrip("="), place, _ranges(version, by_series=True))
             return
-        name = names.renamed_from_conda(conda_name)
+        name = names.meant_by(conda_name, "from-conda")
         if not name and not _is_python_package(conda_name, build):
             if place.role != "optional":
                 collector.conda_only.append(spec["name"])

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tfmetal_setup.util import schema
 
@@ -18,19 +18,9 @@ def why_dropped(name: str, *, on_a_mac: bool = False, in_a_file: bool = True) ->
     return ""
 
 
-def placeholder_for(name: str) -> str:
-    """The package that this name stands for; empty if it is no placeholder."""
-    return str(_load()["placeholders"].get(name, ""))
-
-
-def imported_as(name: str) -> str:
-    """The package that programs import by this name; empty if that is not known."""
-    return str(_load()["imports"].get(name, ""))
-
-
-def renamed_from_conda(name: str) -> str:
-    """What the index calls this conda package; empty if it has no other name."""
-    return str(_load()["conda"]["renamed"].get(name, ""))
+def meant_by(name: str, table: Literal["placeholders", "imports", "from-conda"]) -> str:
+    """The index's name for the package that this name stands for; empty if the table does not have it."""
+    return str(_load()[table].get(name, ""))
 
 
 def is_public_channel(channel: str) -> bool:
