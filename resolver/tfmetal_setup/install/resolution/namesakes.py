@@ -23,12 +23,11 @@ def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Seque
     versions = {name: found.versions[name] for name in found.versions.keys() - solver.tied.keys()}
     arriving = dict(versions.items() - solver.preferred.items())
 
-    private: dict[str, str] = {}
     mirrored: set[str] = set()
-    for place in filter(sources.is_extra, set(found.origins.values())):
+    for place in filter(sources.is_extra, solver.sources):
         its_own = {name: versions[name] for name in versions if found.origins.get(name) == place}
         mirrored |= public_among(solver, place, its_own)
-        private |= dict.fromkeys(its_own.keys() - mirrored, place)
+    private = {name: found.origins[name] for name in versions.keys() & found.origins.keys() - mirrored}
 
     stricter = _tying_passed_over(solver, {name: arriving[name] for name in arriving.keys() - private})
     if names := ", ".join(sorted(stricter.tied.keys() - solver.tied.keys())):

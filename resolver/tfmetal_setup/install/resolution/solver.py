@@ -19,7 +19,7 @@ from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.matrix import Situation
 from tfmetal_setup.planning.requirements import GUARD, Line, names
-from tfmetal_setup.util import addresses, wheels
+from tfmetal_setup.util import addresses
 from tfmetal_setup.util.files import write_lines
 
 _PIN = re.compile(r"(?P<name>[\w.-]+)==(?P<version>\S+)")
@@ -141,11 +141,10 @@ class Solver:
         """The files of these releases in one place, for any Python and platform. Wheels come first."""
         if not versions:
             return {}
-        # uv would stop at the first release that is missing, so an empty wheel answers for each.
+        # uv would stop at the first release that is missing, so an empty file answers for each.
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         for name, version in versions.items():
-            file_name, content = wheels.build(name, version, {}, "linux_s390x")
-            (folder / file_name).write_bytes(content)
+            (folder / f"{name.replace('-', '_')}-{version}-py3-none-linux_s390x.whl").touch()
         anywhere = replace(self, at=replace(self.at, python=Version("3.8")), platform=["--universal"])
         found: dict[str, list[File]] = {}
         for package in anywhere._describe([f"--find-links {folder.as_uri()}", *pins(versions).values()]):
