@@ -407,7 +407,6 @@ def test_a_package_installed_by_hand_is_never_broken_or_lost_in_silence(ours):
     assert subprocess.run([renamed / ".venv/bin/toy"]).returncode == 0
 
 
-@pytest.mark.slow
 def test_a_line_is_not_removed_from_under_a_package_that_was_installed_by_hand(ours):
     create(ours / ".venv", packages=["plot"], verify=False)
     name, content = toy.wheel("notes", "1.0", ["plot"])
@@ -440,6 +439,7 @@ def test_the_packages_of_a_projects_own_index_keep_that_origin(ours, gpu_index, 
     assert versions(ours / ".venv")["linter"] == "1.0"
 
 
+@pytest.mark.slow
 def test_failed_checks_put_everything_back(ours, checks):
     (ours / ".python-version").write_text("3.7\n")
     before = contents(ours)
