@@ -19,7 +19,7 @@ from accidents import contents, killed_at
 from support import GOLDEN, HERE, cli, cli_json, record_cures, run_python, snapshot, uv, versions
 from tfmetal_setup import environment
 from tfmetal_setup import settings as tool_settings
-from tfmetal_setup.environment import guard
+from tfmetal_setup.environment import guard, receipt
 from tfmetal_setup.install import transaction
 from tfmetal_setup.install.transaction import journal
 from tfmetal_setup.util import wheels
@@ -290,6 +290,26 @@ def test_remove_takes_what_only_the_package_needed(index):
     assert "remove" in cli_json("remove", env, "plot", status=2)["error"]["hint"]
     assert cli_json("remove", env, "Lab")["changes"] == ["lab 1.0 removed", "plot 1.0 removed"]
     assert run_python(env, "import cuda, requests, tensorflow, toy") == ""
+
+
+def test_remove_takes_what_an_extra_brought_and_not_what_an_unused_extra_names(index):
+    offers = ["part[charts]; extra == 'all'", "cuda; extra == 'unused'"]
+    index.files.update(
+        [toy.wheel("lab", "1.0", offers), toy.wheel("part", "1.0", ["toy; extra == 'charts'"])]
+    )
+    env = api.create("env", packages=["lab[all]"]).path
+    uv("pip", "install", "--python", env, "cuda")
+    api.add(env, ["lab"])
+    assert api.remove(env, ["lab"]).changes == ("lab 1.0 removed", "part 1.0 removed", "toy 1.0 removed")
+
+
+def test_remove_keeps_what_was_asked_for_by_name_also_without_a_receipt(index):
+    index.files.update([toy.wheel("lab", "1.0", ["toy", "plot"])])
+    env = api.create("env").path
+    (env / receipt.NAME).unlink()
+    api.add(env, ["toy"])
+    api.add(env, ["lab"])
+    assert api.remove(env, ["lab"]).changes == ("lab 1.0 removed", "plot 1.0 removed")
 
 
 def test_add_takes_a_file_with_an_extra_and_without_a_line():

@@ -191,11 +191,49 @@ def add_from(source, line):
     return add("env", requirements=["r.txt"], verify=False)
 
 
-def test_a_private_place_is_asked_first_for_a_package_and_for_its_needs(index, publish):
+@pytest.mark.parametrize("config", [{}, {"UV_CONFIG_FILE": "uv.toml"}, {"UV_NO_CONFIG": "1"}])
+def test_a_private_place_is_asked_first_for_a_package_and_for_its_needs(index, publish, monkeypatch, config):
     index.files.update([wheel("stranger", "9.0"), wheel("stranger", "1.0", "part")])
     create("env", verify=False)
+    Path("uv.toml").write_text(f'[[index]]\nurl = "{index.url}"\n')
+    for name, value in config.items():
+        monkeypatch.setenv(name, value)
     add_from(publish(wheel("ours", needs=["part"]), wheel("ours", name="part")), "acme")
     assert (who("env"), who("env", "part")) == ("ours", "ours")
+
+
+@pytest.mark.parametrize("version", ["1.0", "9.0"])
+@pytest.mark.parametrize("option", ["--extra-index-url", "--index-url"])
+def test_a_mirror_that_is_listed_first_does_not_hide_a_private_package(index, publish, option, version):
+    index.files.update([wheel("stranger", version)])
+    create("env", verify=False)
+    with toy.Index(index.files) as mirror:
+        mirror.lists_hashes = True
+        add_from(f"{option} {mirror.url}\n{publish(wheel('ours'))}", "acme")
+    assert who("env") == "ours"
+
+
+@pytest.mark.parametrize("named_in", ["pip", "file", "both in a file"])
+def test_the_public_index_as_an_extra_comes_after_a_private_main_one(index, monkeypatch, named_in):
+    index.files.update([wheel("ours"), wheel("ours", name="misfit", needs=["numpy<2"])])
+    strangers = [wheel("stranger", "9.0"), wheel("stranger", "9.0", "misfit"), wheel("public", name="other")]
+    create("env", verify=False)
+    with toy.Index(toy.WHEELS | dict(strangers)) as public:
+        index.lists_hashes = public.lists_hashes = True
+        monkeypatch.setattr(addresses, "is_public_index", lambda address: address.startswith(public.url))
+        source = "" if named_in == "pip" else f"--extra-index-url {public.url}"
+        if named_in == "pip":
+            monkeypatch.setenv("PIP_EXTRA_INDEX_URL", public.url)
+        elif named_in == "both in a file":
+            monkeypatch.setenv("UV_DEFAULT_INDEX", public.url)
+            source += f"\n--index-url {index.url}"
+        assert add_from(source, "acme\nother\ntoy").changes == ("acme 1.0", "other 1.0", "toy 1.0")
+        with pytest.raises(NoStackError, match="has misfit, so"):
+            add_from(source, "misfit")
+        rebuild()
+        text = export(env="env").text
+    assert who("env") == "ours"
+    assert (f"\nacme @ {index.url.removesuffix('/simple')}" in text, "\ntoy==1.0" in text) == (True, True)
 
 
 @pytest.mark.parametrize("version", ["0.7", "1.0", "1.0+corp", "9.0"])
@@ -237,6 +275,15 @@ def test_a_cache_beside_uvs_own_extra_index_lets_no_stranger_in(index, private, 
     else:
         with pytest.raises(NoStackError, match="has acme, so"):
             add_from("--find-links .", line)
+
+
+def test_a_login_that_belongs_to_uvs_own_name_for_an_index_still_applies(private, monkeypatch):
+    private.password = toy.PASSWORD
+    Path("uv.toml").write_text(f'[[index]]\nname = "corp"\nurl = "{private.url}"\n')
+    monkeypatch.setenv("UV_CONFIG_FILE", "uv.toml")
+    monkeypatch.setenv("UV_INDEX_CORP_USERNAME", "alice")
+    monkeypatch.setenv("UV_INDEX_CORP_PASSWORD", toy.PASSWORD)
+    make(f"--extra-index-url {private.url}")
 
 
 def test_a_private_package_moves_with_its_needs_and_finds_new_ones_at_its_origin(index, publish):

@@ -57,7 +57,8 @@ def remove(
         _require_removable(backend, goal, names)
         assert backend.current
         made = goal.receipt and replace(goal.receipt, added=tuple(sorted(set(goal.receipt.added) - names)))
-        leaving = names | backend.current.orphans(names, wanted={*goal.stack, *(made.added if made else ())})
+        asked_for = {*backend.current.recorded.extras, *(made.added if made else ())} - names
+        leaving = names | backend.current.orphans(names, wanted={*goal.stack, *asked_for})
         change = backend.diff(replace(goal, remove=leaving, unlisted=names, receipt=made))
         _require_unneeded(backend, change, names)
         return _finish(backend, change, verify=verify, dry_run=dry_run)

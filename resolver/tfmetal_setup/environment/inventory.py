@@ -97,15 +97,18 @@ class Inventory:
         return {canonicalize_name(need.name) for need in self.installed[name].needs(self.markers)}
 
     def with_needs(self, names: Iterable[str], among: Iterable[str] | None = None) -> set[str]:
-        """These packages, and the installed ones that they need in turn, or those of them in `among`."""
+        """These packages, and what they and their extras need in turn, of those installed or in `among`."""
         candidates = set(self.installed if among is None else among)
-        reached = set(names)
+        reached = {(name, extra) for name in names for extra in ("", *self.recorded.extras.get(name, ()))}
         unread = list(reached)
         while unread:
-            found = (self.needs_of(unread.pop()) & candidates) - reached
-            reached |= found
-            unread += found
-        return reached
+            dependent, extra = unread.pop()
+            for need in self.installed[dependent].needs(self.markers, extra):
+                name = canonicalize_name(need.name)
+                found = {(name, each) for each in ("", *need.extras) if name in candidates} - reached
+                reached |= found
+                unread += found
+        return {name for name, _ in reached}
 
     def roots(self, among: Iterable[str]) -> set[str]:
         """Those of these packages that no other of them brought in."""
@@ -120,7 +123,7 @@ class Inventory:
         unwanted -= {*wanted, *self.local, *self.conda_owned, *INSTALLERS}
         staying = self.installed.keys() - unwanted - set(leaving)
         while staying:
-            # It is not recorded which of a package's extras are in use, so all of them count.
+            # An extra may have been installed by hand, so all of a staying package's extras count.
             staying = unwanted & {need for name in staying for need in self.installed[name].mentions()}
             unwanted -= staying
         return unwanted

@@ -54,12 +54,10 @@ class Distribution:
                 continue
         return requirements
 
-    def needs(self, markers: dict[str, str]) -> list[Requirement]:
-        """Its requirements on a machine, without extras."""
-        without_extras = {**markers, "extra": ""}
-        return [
-            need for need in self._requirements if not need.marker or need.marker.evaluate(without_extras)
-        ]
+    def needs(self, markers: dict[str, str], extra: str = "") -> list[Requirement]:
+        """Its requirements on a machine, with those of one extra."""
+        values = {**markers, "extra": extra}
+        return [need for need in self._requirements if not need.marker or need.marker.evaluate(values)]
 
     def mentions(self) -> set[str]:
         """The names that it requires on any machine, with any extra."""

@@ -1,4 +1,4 @@
-"""What installers keep no record of: where a package came from, and for which machines it was asked."""
+"""What installers keep no record of: where a package came from, and how it was asked for."""
 
 import json
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ class Record:
     markers: dict[str, str] = field(default_factory=dict)
     addresses: dict[str, str] = field(default_factory=dict)  # as the user typed them, with their variables
     public: tuple[str, ...] = ()  # the packages that this tool took from the main index
+    extras: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of each package that was asked for
     format: int = 1
 
 

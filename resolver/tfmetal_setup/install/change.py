@@ -146,7 +146,18 @@ class Change:
         # With a plan or a refit, the goal's packages also have the installed ones that are carried along.
         typed = goal.plan.wanted.lines if goal.plan else [] if goal.refit else goal.packages.lines
         files = addresses.of_files(" ".join(line.text for line in typed))
-        return origins.Record(sources, markers, old.addresses | files, tuple(sorted(public)))
+
+        extras = {name: old.extras[name] for name in staying & old.extras.keys()}
+        for line in typed:
+            if line.requirement and line.name in self.after:
+                extras[line.name] = tuple(sorted({*extras.get(line.name, ()), *line.requirement.extras}))
+        return origins.Record(
+            origins=sources,
+            markers=markers,
+            addresses=old.addresses | files,
+            public=tuple(sorted(public)),
+            extras=extras,
+        )
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         """Of the packages that a rebuild installs again at their version, as one may be put in by hand."""

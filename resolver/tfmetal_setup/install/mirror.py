@@ -3,6 +3,7 @@
 import configparser
 import os
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tfmetal_setup.util import schema
@@ -42,6 +43,23 @@ def extra_sources() -> list[str]:
     return lines
 
 
+def only_config_file() -> Path | None:
+    """The file that uv reads in place of all others, a project's included, if its variables say so."""
+    if named := os.environ.get("UV_CONFIG_FILE"):
+        return Path(named)
+    is_off = os.environ.get("UV_NO_CONFIG", "").lower() in ("1", "true", "t", "yes", "y", "on")
+    return Path(os.devnull) if is_off else None
+
+
+def with_indexes(file: Path, first: list[dict[str, str]]) -> dict[str, Any]:
+    """The settings in one of uv's files, for a copy in another folder, with these indexes before its own."""
+    settings = schema.read_toml(file)
+    for index in settings.get("index", ()):
+        if "://" not in index["url"]:
+            index["url"] = (file.parent / index["url"]).absolute().as_uri()
+    return settings | {"index": [*first, *settings.get("index", ())]}
+
+
 def _reachable(location: str) -> str:
     """The location as an address. Empty for a folder that is not there: pip skips it, and uv would fail."""
     if location.startswith("file:"):
@@ -60,8 +78,8 @@ def _uv_has_an_index() -> bool:
 
 
 def _uv_files() -> list[Path]:
-    if named := os.environ.get("UV_CONFIG_FILE"):
-        return [Path(named)]
+    if only := only_config_file():
+        return [only]
     folders = (_config_home(), Path("/etc/xdg"), Path("/etc"))
     return [folder / "uv/uv.toml" for folder in folders]
 

@@ -95,7 +95,7 @@ class Pinner:
         # What a private package needs only on this platform is sought first where that package came from.
         places = [sources.as_extra(release.origin) for release in releases.values() if release.origin]
         with solving(target.at, inventory.env.python) as solver:
-            solver = replace(solver, sources=sources.in_effect(places) if places else (), preferred=preferred)
+            solver = replace(solver.with_sources(places) if places else solver, preferred=preferred)
             if target.platform == WINDOWS:
                 solver = replace(solver, platform=["--python-platform", "windows"])
             found = namesakes.solve(replace(solver, excluded=excluded), lines, limits)

@@ -1,6 +1,6 @@
 """Look up the files of an environment's releases, for every platform, on the index that each came from."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError, UsageError
@@ -37,7 +37,7 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
     found = {name: Release(version) for name, version in versions.items() if not version.endswith(EMPTY)}
     locked, origins = plan.packages, inventory.origins
     unplaced = {name: versions[name] for name in found if versions[name] != locked.get(name)}
-    solver = replace(solver, sources=sources.in_effect())
+    solver = solver.with_sources()
     solver.require_access()
 
     # A package with no record may have been installed by hand from any of the user's places.

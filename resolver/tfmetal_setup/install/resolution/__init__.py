@@ -128,8 +128,7 @@ def _solver(goal: Goal) -> Iterator[Solver]:
     python = goal.current.env.python if goal.current and not goal.is_rebuild else Path(sys.executable)
     with solving(goal.situation, python) as solver:
         yield replace(
-            solver,
-            sources=sources.in_effect(goal.packages.sources),
+            solver.with_sources(goal.packages.sources),
             preferred={name: goal.before[name] for name in goal.carried} | goal.base,
             stack=goal.stack.keys(),
             asked_by={line.name: line for line in goal.packages.lines if line.name},
@@ -159,7 +158,7 @@ def _pose(
     tied = {name: _reach(goal, name, solver) for name in moving - from_paths if _origin(goal, name)}
     # What they come to need is sought there first.
     origins = [sources.as_extra(source) for source in tied.values() if source not in solver.sources]
-    solver = replace(solver, sources=(*dict.fromkeys(origins), *solver.sources))
+    solver = solver.with_sources([*origins, *solver.sources])
 
     # An empty wheel answers for each package that must not be sought, so that bounds on it still count.
     # Add-ons name TensorFlow by any of its distributions, and no second one may be installed.

@@ -24,10 +24,15 @@ def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Seque
     arriving = dict(versions.items() - solver.preferred.items())
 
     mirrored: set[str] = set()
+    private: dict[str, str] = {}
+    mirrors = []
     for place in filter(sources.is_extra, solver.sources):
         its_own = {name: versions[name] for name in versions if found.origins.get(name) == place}
-        mirrored |= public_among(solver, place, its_own)
-    private = {name: found.origins[name] for name in versions.keys() & found.origins.keys() - mirrored}
+        copies = public_among(solver, place, its_own)
+        mirrored |= copies
+        private |= dict.fromkeys(its_own.keys() - copies, place)
+        if not copies.isdisjoint(arriving) and place not in solver.mirrors:
+            mirrors.append(place)
 
     stricter = _tying_passed_over(solver, {name: arriving[name] for name in arriving.keys() - private})
     if names := ", ".join(sorted(stricter.tied.keys() - solver.tied.keys())):
@@ -37,8 +42,10 @@ def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Seque
             message = f"Your own index or folder has {names}, so the public one is not used.\n{error.message}"
             hint = "If the public one is meant, add it without that source. Or try another --tensorflow."
             raise NoStackError("conflict", message, hint) from None
-    if solver.in_order and not mirrored.isdisjoint(arriving):  # a cache's old release must not win
-        return solve(replace(solver.tying(private), in_order=False), lines, bounds, binary)
+    if mirrors:  # the first may hide a newer release, or a private package in a place behind it
+        return solve(
+            replace(solver.tying(private), mirrors=(*solver.mirrors, mirrors[0])), lines, bounds, binary
+        )
     return replace(found, origins={name: found.origins[name] for name in found.origins.keys() - mirrored})
 
 
@@ -60,9 +67,10 @@ def _tying_passed_over(solver: Solver, versions: Mapping[str, str]) -> Solver:
     lines = {name: pins(versions)[name] for name in solver.failing(pins(versions), "first-index")}
     for name, place in itertools.product(lines, filter(sources.may_be_private, solver.sources)):
         # Asked for a release that cannot exist, uv names the newest that the place has.
-        complaint = solver.at_place(place).attempt([f"{name}>9999!0"]).stderr
+        complaint = solver.at_place(place).attempt([f"{name}>9999!0"], strategy="first-index").stderr
         listed = re.findall(r"[<=]=([\w.!+]+)", complaint)
         if listed and not public_among(solver, place, {name: listed[-1]}):
             found.setdefault(name, place)
     # Among the indexes in uv's own settings, its own rule holds: the first that has the name.
-    return solver.tying(found, to_main_index=replace(solver, sources=()).failing(lines).keys() - found.keys())
+    main = replace(solver, sources=tuple(itertools.filterfalse(sources.is_extra, solver.sources)))
+    return solver.tying(found, to_main_index=main.failing(lines).keys() - found.keys())

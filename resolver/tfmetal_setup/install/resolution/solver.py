@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tfmetal_setup.errors import ConflictError, UsageError
-from tfmetal_setup.install import uv
+from tfmetal_setup.install import mirror, uv
 from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.matrix import Situation
@@ -50,15 +50,29 @@ class Solver:
     asked_by: Mapping[str, Line] = field(default_factory=dict)  # the user's line for each name
     excluded: Collection[str] = ()  # they are left out, with what only they need
     platform: Sequence[str] = ()  # uv's options, for another platform than the machine's
-    in_order: bool = True  # take a package from the first place that fits, and not the newest of all
+    mirrors: tuple[str, ...] = ()  # the sources that were found to have copies of public packages
     tied: Mapping[str, str] = field(default_factory=dict)  # these are required, each from its one source
+    of_main_index: Collection[str] = ()  # those of them that have no origin, though it may be a source too
     variables: Mapping[str, str] = field(default_factory=dict)
     _names: dict[str, str] = field(default_factory=dict)
 
+    def with_sources(self, requested: Iterable[str] = ()) -> "Solver":
+        """Also ask these places, and pip's. The public index comes last, wherever it was listed."""
+        given = tuple(dict.fromkeys([*requested, *mirror.extra_sources()]))
+        public = list(filter(sources.is_public, given))
+        if not public or "--no-index" in given:
+            return replace(self, sources=given)
+        ordered = [sources.as_extra(each) for each in given if each not in public]
+        main = sources.address_of(replace(self, sources=())._configured_places()[0])
+        if not addresses.is_public_index(main):
+            ordered += [f"--extra-index-url {main}", f"--index-url {sources.address_of(public[0])}"]
+        return replace(self, sources=tuple(dict.fromkeys(ordered)))
+
     def at_place(self, place: str) -> "Solver":
-        """A solver that asks this place alone."""
+        """A solver for this place. Only uv's own settings can put another index behind it."""
         if place != sources.MAIN:
-            return replace(self, sources=sources.only(place, self.sources))
+            alone = sources.only(place, self.sources)
+            return replace(self, sources=alone, variables=sources.asked_first([place]))
         main = tuple(source for source in self.sources if not sources.is_extra(source))
         return replace(self, sources=main, variables=dict.fromkeys(sources.EXTRA_VARIABLES, ""))
 
@@ -71,10 +85,11 @@ class Solver:
                     raise uv.failure(done.stderr)
 
     def tying(self, tied: Mapping[str, str], to_main_index: Collection[str] = ()) -> "Solver":
+        main = {}
         if to_main_index and any(map(sources.is_place, self.sources)) and "--no-index" not in self.sources:
-            main = replace(self, sources=())._index_of_each(to_main_index)
-            tied = {name: f"--index-url {address}" for name, address in main.items()} | dict(tied)
-        return replace(self, tied={**self.tied, **tied})
+            indexes = replace(self, sources=())._index_of_each(to_main_index)
+            main = {name: f"--index-url {address}" for name, address in indexes.items() if name not in tied}
+        return replace(self, tied={**self.tied, **main, **tied}, of_main_index={*self.of_main_index, *main})
 
     def _write_ties(self) -> Path:
         """uv can tie a package to an index only in a pyproject.toml, and only by the index's address."""
@@ -87,17 +102,19 @@ class Solver:
 
     def _index_of_each(self, packages: Collection[str]) -> dict[str, str]:
         """The address of the index that has each package. Those from a folder of wheels are left out."""
-        # With nothing to resolve, uv only prints its settings. They have the passwords that annotations lack.
-        settings = self._compile([], ["--emit-index-url", "--emit-find-links"])
-        configured = re.findall(r"(?m)^--\S*index-url (\S+)", settings)
-        if len(configured) == 1 and "--find-links" not in settings:
-            return dict.fromkeys(packages, configured[0])
+        configured = self._configured_places()  # they have the passwords that annotations lack
+        if len(configured) == 1:
+            return dict.fromkeys(packages, sources.address_of(configured[0]))
+        indexes = [sources.address_of(place) for place in configured if not sources.is_folder(place)]
 
         output = self._compile(packages, ["--no-deps", "--no-annotate", "--emit-index-annotation"])
         origins = _ORIGIN.findall(output)
-        return {
-            name: each for name, origin in origins for each in configured if addresses.is_same(each, origin)
-        }
+        return {name: each for name, origin in origins for each in indexes if addresses.is_same(each, origin)}
+
+    def _configured_places(self) -> list[str]:
+        """The main index, then the others. With nothing to resolve, uv only prints its settings."""
+        settings = self._compile([], ["--emit-index-url", "--emit-find-links"])
+        return list(filter(sources.is_place, settings.splitlines()))
 
     def solve(self, lines: list[str], bounds: Sequence[str], binary: Sequence[str] = ()) -> Resolution:
         """The packages in `binary` must have a wheel. Raises ConflictError."""
@@ -122,7 +139,9 @@ class Solver:
             elif line and not line.startswith(("#", " ")) and not is_stand_in:
                 direct[self.name_of(line) if line.startswith("-e ") else line.split()[0]] = line
         origins = {name: sources.matching(address, self.sources) for name, address in _ORIGIN.findall(output)}
-        known = {name: source for name, source in origins.items() if source}
+        known = {
+            name: source for name, source in origins.items() if source and name not in self.of_main_index
+        }
         asked_by = dict(self.asked_by)
         while further := {
             name: asked_by[by] for name, by in needed_by if by in asked_by and name not in asked_by
@@ -190,9 +209,10 @@ class Solver:
         return list(tomllib.loads(text).get("packages", ()))
 
     def _compile(self, lines: Collection[str], options: list[uv.Argument]) -> str:
-        done = self.attempt(lines, *options, strategy="unsafe-first-match" if self.in_order else _ANY_PLACE)
+        # The first place that fits wins, unless it may be a cache with an old release.
+        done = self.attempt(lines, *options, strategy=_ANY_PLACE if self.mirrors else "unsafe-first-match")
         # An extra index may have a release, but not its wheel for the machine. pip then looks further.
-        if self.in_order and _is_verdict(done.stderr) and any(map(sources.is_extra, self.sources)):
+        if not self.mirrors and _is_verdict(done.stderr) and any(map(sources.is_extra, self.sources)):
             done = self.attempt(lines, *options)
         if done.returncode == 0:
             return done.stdout
@@ -219,16 +239,27 @@ class Solver:
             # Spelled out, because under Rosetta this interpreter would speak for Intel.
             machine = replace(machine, described=True)
         platform, variables = uv.target(machine)
-        variables |= {**sources.variables(self.sources), **self.variables}
+        variables |= {**sources.variables(self.sources), **self._private_first(), **self.variables}
         python = ["--python", str(self.python), "--python-version", str(self.at.python)]
         file = write_lines(self.scratch / "in.txt", [*self.sources, *lines])
         arguments = [*python, *(self.platform or platform), *sources.options(self.sources, strategy)]
-        private = filter(sources.may_be_private, self.sources)
-        if folders := [sources.address_of(source) for source in private if sources.is_folder(source)]:
-            # uv mixes a folder's releases with the index's, unless a project calls that folder an index.
-            indexes = [{"url": address, "format": "flat"} for address in folders]
-            variables["UV_PROJECT"] = str(self._write_project("folders", {"index": indexes}).parent)
         return uv.attempt("pip", "compile", file, "--no-header", *arguments, *options, **variables)
+
+    def _private_first(self) -> dict[str, str]:
+        """Variables that put the private places before every mirror, even one in uv's own settings."""
+        private = [each for each in self.sources if sources.may_be_private(each) and each not in self.mirrors]
+        variables = sources.asked_first(private)
+        # uv mixes a folder's releases with the index's, unless its settings call that folder an index.
+        flat = [
+            {"url": sources.address_of(each), "format": "flat"} for each in private if sources.is_folder(each)
+        ]
+        if not flat:
+            return variables
+        only_file = mirror.only_config_file()
+        if only_file is None:
+            return variables | {"UV_PROJECT": str(self._write_project("folders", {"index": flat}).parent)}
+        copy = write_lines(self.scratch / "uv.toml", [tomlkit.dumps(mirror.with_indexes(only_file, flat))])
+        return variables | {"UV_CONFIG_FILE": str(copy)}
 
     def _write_project(self, name: str, settings: dict[str, object], group: Iterable[str] = ()) -> Path:
         """A workspace of its own, so that no project above the scratch folder has a say."""

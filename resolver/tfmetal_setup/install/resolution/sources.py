@@ -5,18 +5,12 @@ import re
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
-from tfmetal_setup.install import mirror
 from tfmetal_setup.redaction import PUBLIC_SITE
 from tfmetal_setup.util import addresses
 
 MAIN = ""  # the origin of a package from the main index
 EXTRA_VARIABLES = ("UV_INDEX", "UV_EXTRA_INDEX_URL")
 _PLACES = ("--index-url", "--extra-index-url", "--find-links")
-
-
-def in_effect(requested: Iterable[str] = ()) -> tuple[str, ...]:
-    """A request's own sources, and those in pip's settings."""
-    return tuple(dict.fromkeys([*requested, *mirror.extra_sources()]))
 
 
 def places(sources: Iterable[str]) -> list[str]:
@@ -77,6 +71,17 @@ def variables(sources: Sequence[str]) -> dict[str, str]:
     return {"UV_DEFAULT_INDEX": main_indexes[-1]} if main_indexes else {}
 
 
+def asked_first(places: Iterable[str]) -> dict[str, str]:
+    """The variable that puts the indexes among these places before those in uv's own settings."""
+    indexes = [address_of(place) for place in places if not is_folder(place)]
+    return {"UV_INDEX": " ".join([*indexes, *os.environ.get("UV_INDEX", "").split()])} if indexes else {}
+
+
+def is_public(source: str) -> bool:
+    """Whether it is the index where anyone may take a name."""
+    return is_place(source) and addresses.is_public_index(address_of(source))
+
+
 def is_extra(source: str) -> bool:
     """Whether it is a place beside the main index."""
     return source.startswith(("--extra-index-url", "--find-links"))
@@ -87,5 +92,5 @@ def may_be_private(source: str) -> bool:
     return is_extra(source) and not PUBLIC_SITE.fullmatch(urlsplit(address_of(source)).hostname or "")
 
 
-def as_extra(place: str) -> str:
-    return place if is_extra(place) else f"--extra-index-url {address_of(place)}"
+def as_extra(source: str) -> str:
+    return re.sub(r"^--index-url", "--extra-index-url", source)
