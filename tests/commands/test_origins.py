@@ -1,6 +1,9 @@
 """A package comes from where it first came from, and no secret in its address reaches a file."""
 
+import contextlib
+import itertools
 import os
+import random
 import re
 import sys
 from pathlib import Path
@@ -202,15 +205,53 @@ def test_a_private_place_is_asked_first_for_a_package_and_for_its_needs(index, p
     assert (who("env"), who("env", "part")) == ("ours", "ours")
 
 
-@pytest.mark.parametrize("version", ["1.0", "9.0"])
-@pytest.mark.parametrize("option", ["--extra-index-url", "--index-url"])
-def test_a_mirror_that_is_listed_first_does_not_hide_a_private_package(index, publish, option, version):
-    index.files.update([wheel("stranger", version)])
+SLOTS = ["file index", "second file index", "file folder", "pip index", "pip folder", "UV_INDEX", "uv.toml"]
+# A private place and a mirror, where users put them. Between two of uv's own settings, uv's order holds.
+PAIRS = [pair for pair in itertools.permutations(SLOTS, 2) if pair != ("uv.toml", "UV_INDEX")]
+ARRANGEMENTS = random.Random(0).sample(list(itertools.product(PAIRS, ["1.0", "9.0"], [True, False])), 20)
+
+
+def arrange(stack, monkeypatch, places):
+    """Serve each slot's wheels, and name the place as that slot says. Returns the lines for a file."""
+    lines = []
+    for slot in filter(places.__contains__, SLOTS):
+        if "folder" in slot:
+            address = Path(slot.replace(" ", "-")).absolute()
+            address.mkdir()
+            for name, content in places[slot]:
+                (address / name).write_bytes(content)
+        else:
+            server = stack.enter_context(toy.Index(dict(places[slot])))
+            server.lists_hashes, address = True, server.url
+        if "file" in slot:
+            lines.append(f"{'--find-links' if 'folder' in slot else '--extra-index-url'} {address}")
+        elif slot == "uv.toml":
+            Path("config/uv").mkdir(parents=True)
+            Path("config/uv/uv.toml").write_text(f'[[index]]\nurl = "{address}"\n')
+            monkeypatch.setenv("XDG_CONFIG_HOME", str(Path("config").absolute()))
+        else:
+            variables = {"pip index": "PIP_EXTRA_INDEX_URL", "pip folder": "PIP_FIND_LINKS"}
+            monkeypatch.setenv(variables.get(slot, slot), str(address))
+    return "\n".join(lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("slots", "version", "fits"), ARRANGEMENTS, ids=str)
+def test_no_mirror_hides_a_private_package_wherever_each_is_named(index, monkeypatch, slots, version, fits):
+    ours, mirror = slots
+    stranger = wheel("stranger", version)
+    index.files.update([stranger])
+    index.lists_hashes = True
     create("env", verify=False)
-    with toy.Index(index.files) as mirror:
-        mirror.lists_hashes = True
-        add_from(f"{option} {mirror.url}\n{publish(wheel('ours'))}", "acme")
-    assert who("env") == "ours"
+    with contextlib.ExitStack() as stack:
+        places = {ours: [wheel("ours", needs=[] if fits else ["numpy<2"])], mirror: [stranger]}
+        source = arrange(stack, monkeypatch, places)
+        if fits:
+            add_from(source, "acme")
+            assert who("env") == "ours"
+        else:
+            with pytest.raises(NoStackError):
+                add_from(source, "acme")
 
 
 @pytest.mark.parametrize("named_in", ["pip", "file", "both in a file"])

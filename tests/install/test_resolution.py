@@ -179,6 +179,15 @@ def test_a_folder_of_wheels_serves_without_an_index(index):
     assert index.asked == []
 
 
+def test_a_folder_of_wheels_serves_where_uvs_own_settings_allow_no_index(index, monkeypatch):
+    for file, content in toy.WHEELS.items():
+        Path(file).write_bytes(content)
+    Path("uv.toml").write_text("no-index = true")
+    monkeypatch.setenv("UV_CONFIG_FILE", "uv.toml")
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    assert resolve("--find-links .", "plot") == {"plot": "1.0"}
+
+
 def test_a_mirror_without_this_machines_wheel_does_not_hide_the_main_index(index, monkeypatch):
     for_windows = {"plot-1.0-cp39-cp39-win32.whl": b"not needed"}
     index.files.update(for_windows)

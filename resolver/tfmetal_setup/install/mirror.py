@@ -3,7 +3,6 @@
 import configparser
 import os
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tfmetal_setup.util import schema
@@ -49,15 +48,6 @@ def only_config_file() -> Path | None:
         return Path(named)
     is_off = os.environ.get("UV_NO_CONFIG", "").lower() in ("1", "true", "t", "yes", "y", "on")
     return Path(os.devnull) if is_off else None
-
-
-def with_indexes(file: Path, first: list[dict[str, str]]) -> dict[str, Any]:
-    """The settings in one of uv's files, for a copy in another folder, with these indexes before its own."""
-    settings = schema.read_toml(file)
-    for index in settings.get("index", ()):
-        if "://" not in index["url"]:
-            index["url"] = (file.parent / index["url"]).absolute().as_uri()
-    return settings | {"index": [*first, *settings.get("index", ())]}
 
 
 def _reachable(location: str) -> str:

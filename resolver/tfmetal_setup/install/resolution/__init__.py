@@ -1,9 +1,10 @@
 """Resolve a goal's packages. The stack's held packages cannot move, and no installed package may break.
 
-sources.py    the indexes and folders that packages may come from
-solver.py     questions for uv's resolver
-namesakes.py  which of those places a name belongs to
-result.py     the answer, and how to install that
+sources.py      the indexes and folders that packages may come from
+solver.py       questions for uv's resolver
+uv_settings.py  what uv must be told through its settings
+namesakes.py    which of those places a name belongs to
+result.py       the answer, and how to install that
 """
 
 import contextlib

@@ -43,15 +43,19 @@ def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Seque
             hint = "If the public one is meant, add it without that source. Or try another --tensorflow."
             raise NoStackError("conflict", message, hint) from None
     if mirrors:  # the first may hide a newer release, or a private package in a place behind it
-        return solve(
-            replace(solver.tying(private), mirrors=(*solver.mirrors, mirrors[0])), lines, bounds, binary
-        )
+        again = replace(solver.tying(private), mirrors=(*solver.mirrors, mirrors[0]))
+        return solve(again, lines, bounds, binary)
     return replace(found, origins={name: found.origins[name] for name in found.origins.keys() - mirrored})
 
 
 def public_among(solver: Solver, place: str, versions: Mapping[str, str]) -> set[str]:
     """Those of a place's releases that share a file with the main index, by its hash or its address."""
-    on_main = solver.at_place(sources.MAIN).published(versions)
+    if not versions:
+        return set()
+    main = solver.at_place(sources.MAIN)
+    # It goes first, or a private index in uv's own settings would answer for it.
+    main = replace(main, variables={**main.variables, "UV_INDEX": main.main_index()})
+    on_main = main.published(versions)
     its_own = solver.at_place(place).published({name: versions[name] for name in on_main})
 
     def marks(files: Sequence[tuple[str, str]]) -> set[str]:

@@ -56,7 +56,7 @@ class Resolution:
                 if "Failed to" in done.stderr and "build" in done.stderr:  # its build needs the index
                     done = self._install(group, (origin, *flags), python, machine)
             elif origin:  # uv stops at the first index that has the name, and the main one comes last
-                done = self._install(group, flags, python, machine, **sources.asked_first([origin]))
+                done = self._install(group, flags, python, machine, **sources.asked_first(origin))
             else:
                 done = self._install(group, flags, python, machine)
             if done.returncode:

@@ -9,13 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tomlkit
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tfmetal_setup.errors import ConflictError, UsageError
 from tfmetal_setup.install import mirror, uv
-from tfmetal_setup.install.resolution import sources
+from tfmetal_setup.install.resolution import sources, uv_settings
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.matrix import Situation
 from tfmetal_setup.planning.requirements import GUARD, Line, names
@@ -59,20 +58,30 @@ class Solver:
     def with_sources(self, requested: Iterable[str] = ()) -> "Solver":
         """Also ask these places, and pip's. The public index comes last, wherever it was listed."""
         given = tuple(dict.fromkeys([*requested, *mirror.extra_sources()]))
-        public = list(filter(sources.is_public, given))
-        if not public or "--no-index" in given:
+        if "--no-index" in given or not any(map(sources.is_place, given)):
             return replace(self, sources=given)
-        ordered = [sources.as_extra(each) for each in given if each not in public]
-        main = sources.address_of(replace(self, sources=())._configured_places()[0])
+        main = replace(self, sources=()).main_index()
+        if not main:
+            return replace(self, sources=("--no-index", *given))
+        public = next(filter(sources.is_public, given), None)
+        if not public:
+            return replace(self, sources=given)
+
+        ordered = [sources.as_extra(each) for each in given if not sources.is_public(each)]
         if not addresses.is_public_index(main):
-            ordered += [f"--extra-index-url {main}", f"--index-url {sources.address_of(public[0])}"]
+            ordered += [f"--extra-index-url {main}", f"--index-url {sources.address_of(public)}"]
         return replace(self, sources=tuple(dict.fromkeys(ordered)))
+
+    def main_index(self) -> str:
+        """The address of the index that uv asks last. Empty if its settings allow none."""
+        main = [place for place in self._configured_places() if place.startswith("--index-url")]
+        return sources.address_of(main[0]) if main else ""
 
     def at_place(self, place: str) -> "Solver":
         """A solver for this place. Only uv's own settings can put another index behind it."""
         if place != sources.MAIN:
-            alone = sources.only(place, self.sources)
-            return replace(self, sources=alone, variables=sources.asked_first([place]))
+            first = {} if sources.is_folder(place) else sources.asked_first(place)
+            return replace(self, sources=sources.only(place, self.sources), variables=first)
         main = tuple(source for source in self.sources if not sources.is_extra(source))
         return replace(self, sources=main, variables=dict.fromkeys(sources.EXTRA_VARIABLES, ""))
 
@@ -91,28 +100,19 @@ class Solver:
             main = {name: f"--index-url {address}" for name, address in indexes.items() if name not in tied}
         return replace(self, tied={**self.tied, **main, **tied}, of_main_index={*self.of_main_index, *main})
 
-    def _write_ties(self) -> Path:
-        """uv can tie a package to an index only in a pyproject.toml, and only by the index's address."""
-        indexes = {}
-        for number, source in enumerate(set(self.tied.values())):
-            index = {"name": f"tied-{number}", "url": sources.address_of(source), "explicit": True}
-            indexes[source] = index | {"format": "flat" if sources.is_folder(source) else "simple"}
-        ties = {name: {"index": indexes[source]["name"]} for name, source in self.tied.items()}
-        return self._write_project("tied", {"sources": ties, "index": list(indexes.values())}, self.tied)
-
     def _index_of_each(self, packages: Collection[str]) -> dict[str, str]:
         """The address of the index that has each package. Those from a folder of wheels are left out."""
         configured = self._configured_places()  # they have the passwords that annotations lack
-        if len(configured) == 1:
-            return dict.fromkeys(packages, sources.address_of(configured[0]))
         indexes = [sources.address_of(place) for place in configured if not sources.is_folder(place)]
+        if len(configured) == len(indexes) == 1:
+            return dict.fromkeys(packages, indexes[0])
 
         output = self._compile(packages, ["--no-deps", "--no-annotate", "--emit-index-annotation"])
         origins = _ORIGIN.findall(output)
         return {name: each for name, origin in origins for each in indexes if addresses.is_same(each, origin)}
 
     def _configured_places(self) -> list[str]:
-        """The main index, then the others. With nothing to resolve, uv only prints its settings."""
+        """With nothing to resolve, uv only prints its settings."""
         settings = self._compile([], ["--emit-index-url", "--emit-find-links"])
         return list(filter(sources.is_place, settings.splitlines()))
 
@@ -126,7 +126,7 @@ class Solver:
         options += ["--excludes", write_lines(self.scratch / "excludes.txt", [GUARD, *self.excluded])]
         options += [f"--only-binary={name}" for name in binary]
         if self.tied:
-            options += ["--group", f"{self._write_ties()}:tied"]
+            options += uv_settings.tying(self.tied, self.scratch)
         output = self._compile(lines, options)
 
         versions, direct, needed_by = {}, {}, []
@@ -239,34 +239,16 @@ class Solver:
             # Spelled out, because under Rosetta this interpreter would speak for Intel.
             machine = replace(machine, described=True)
         platform, variables = uv.target(machine)
-        variables |= {**sources.variables(self.sources), **self._private_first(), **self.variables}
+        private = [each for each in self.sources if sources.may_be_private(each)]
+        first = uv_settings.asking_first([each for each in private if each not in self.mirrors], self.scratch)
+        variables |= {**sources.variables(self.sources), **first, **self.variables}
         python = ["--python", str(self.python), "--python-version", str(self.at.python)]
-        file = write_lines(self.scratch / "in.txt", [*self.sources, *lines])
+        # uv would mix a folder's releases with every index's, so a private one is given only as an index.
+        folders = [] if "--no-index" in self.sources else list(filter(sources.is_folder, private))
+        listed = [each for each in self.sources if each not in folders]
+        file = write_lines(self.scratch / "in.txt", [*listed, *lines])
         arguments = [*python, *(self.platform or platform), *sources.options(self.sources, strategy)]
         return uv.attempt("pip", "compile", file, "--no-header", *arguments, *options, **variables)
-
-    def _private_first(self) -> dict[str, str]:
-        """Variables that put the private places before every mirror, even one in uv's own settings."""
-        private = [each for each in self.sources if sources.may_be_private(each) and each not in self.mirrors]
-        variables = sources.asked_first(private)
-        # uv mixes a folder's releases with the index's, unless its settings call that folder an index.
-        flat = [
-            {"url": sources.address_of(each), "format": "flat"} for each in private if sources.is_folder(each)
-        ]
-        if not flat:
-            return variables
-        only_file = mirror.only_config_file()
-        if only_file is None:
-            return variables | {"UV_PROJECT": str(self._write_project("folders", {"index": flat}).parent)}
-        copy = write_lines(self.scratch / "uv.toml", [tomlkit.dumps(mirror.with_indexes(only_file, flat))])
-        return variables | {"UV_CONFIG_FILE": str(copy)}
-
-    def _write_project(self, name: str, settings: dict[str, object], group: Iterable[str] = ()) -> Path:
-        """A workspace of its own, so that no project above the scratch folder has a say."""
-        tool = {"uv": settings | {"workspace": {}}}
-        (self.scratch / name).mkdir(exist_ok=True)
-        text = tomlkit.dumps({"dependency-groups": {name: list(group)}, "tool": tool})
-        return write_lines(self.scratch / name / "pyproject.toml", [text])
 
 
 @contextlib.contextmanager

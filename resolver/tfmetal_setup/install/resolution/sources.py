@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from tfmetal_setup.redaction import PUBLIC_SITE
@@ -15,9 +16,17 @@ _PLACES = ("--index-url", "--extra-index-url", "--find-links")
 
 def places(sources: Iterable[str]) -> list[str]:
     """The indexes and folders among them, with the extra indexes that uv's variables name."""
-    of_uv = " ".join(os.environ.get(name, "") for name in EXTRA_VARIABLES).split()
-    unnamed = [re.sub(r"^[\w.-]+=", "", index) for index in of_uv]
-    return [*filter(is_place, sources), *(f"--extra-index-url {url}" for url in unnamed)]
+    return [*filter(is_place, sources), *(f"--extra-index-url {each['url']}" for each in in_uv_variables())]
+
+
+def in_uv_variables() -> list[dict[str, str]]:
+    """Those extra indexes, each as a table of uv's settings. A login may go by its name."""
+    indexes = []
+    for entry in " ".join(os.environ.get(name, "") for name in EXTRA_VARIABLES).split():
+        name, location = re.findall(r"^(?:([\w.-]+)=)?(.*)", entry)[0]
+        url = location if "://" in location else Path(location).absolute().as_uri()
+        indexes.append({"name": name, "url": url} if name else {"url": url})
+    return indexes
 
 
 def is_place(source: str) -> bool:
@@ -71,10 +80,9 @@ def variables(sources: Sequence[str]) -> dict[str, str]:
     return {"UV_DEFAULT_INDEX": main_indexes[-1]} if main_indexes else {}
 
 
-def asked_first(places: Iterable[str]) -> dict[str, str]:
-    """The variable that puts the indexes among these places before those in uv's own settings."""
-    indexes = [address_of(place) for place in places if not is_folder(place)]
-    return {"UV_INDEX": " ".join([*indexes, *os.environ.get("UV_INDEX", "").split()])} if indexes else {}
+def asked_first(index: str) -> dict[str, str]:
+    """The variable that puts this index before those in uv's own settings."""
+    return {"UV_INDEX": " ".join([address_of(index), *os.environ.get("UV_INDEX", "").split()])}
 
 
 def is_public(source: str) -> bool:
