@@ -188,6 +188,15 @@ def test_a_folder_of_wheels_serves_where_uvs_own_settings_allow_no_index(index, 
     assert resolve("--find-links .", "plot") == {"plot": "1.0"}
 
 
+def test_uvs_own_folder_of_wheels_serves_beside_a_files(index, monkeypatch):
+    for name in ("ours", "theirs"):
+        file, content = toy.wheel(name, "1.0")
+        Path(name).mkdir()
+        Path(name, file).write_bytes(content)
+    monkeypatch.setenv("UV_FIND_LINKS", "theirs")
+    assert resolve("--find-links ours", "ours", "theirs") == {"ours": "1.0", "theirs": "1.0"}
+
+
 def test_a_mirror_without_this_machines_wheel_does_not_hide_the_main_index(index, monkeypatch):
     for_windows = {"plot-1.0-cp39-cp39-win32.whl": b"not needed"}
     index.files.update(for_windows)

@@ -54,7 +54,8 @@ def public_among(solver: Solver, place: str, versions: Mapping[str, str]) -> set
         return set()
     main = solver.at_place(sources.MAIN)
     # It goes first, or a private index in uv's own settings would answer for it.
-    main = replace(main, variables={**main.variables, "UV_INDEX": main.main_index()})
+    first = {"UV_INDEX": sources.main_index(main.configured_places())}
+    main = replace(main, variables={**main.variables, **first})
     on_main = main.published(versions)
     its_own = solver.at_place(place).published({name: versions[name] for name in on_main})
 

@@ -49,6 +49,7 @@ class Solver:
     asked_by: Mapping[str, Line] = field(default_factory=dict)  # the user's line for each name
     excluded: Collection[str] = ()  # they are left out, with what only they need
     platform: Sequence[str] = ()  # uv's options, for another platform than the machine's
+    uvs_folders: tuple[str, ...] = ()  # the --find-links of uv's own settings
     mirrors: tuple[str, ...] = ()  # the sources that were found to have copies of public packages
     tied: Mapping[str, str] = field(default_factory=dict)  # these are required, each from its one source
     of_main_index: Collection[str] = ()  # those of them that have no origin, though it may be a source too
@@ -60,22 +61,10 @@ class Solver:
         given = tuple(dict.fromkeys([*requested, *mirror.extra_sources()]))
         if "--no-index" in given or not any(map(sources.is_place, given)):
             return replace(self, sources=given)
-        main = replace(self, sources=()).main_index()
-        if not main:
-            return replace(self, sources=("--no-index", *given))
-        public = next(filter(sources.is_public, given), None)
-        if not public:
-            return replace(self, sources=given)
-
-        ordered = [sources.as_extra(each) for each in given if not sources.is_public(each)]
-        if not addresses.is_public_index(main):
-            ordered += [f"--extra-index-url {main}", f"--index-url {sources.address_of(public)}"]
-        return replace(self, sources=tuple(dict.fromkeys(ordered)))
-
-    def main_index(self) -> str:
-        """The address of the index that uv asks last. Empty if its settings allow none."""
-        main = [place for place in self._configured_places() if place.startswith("--index-url")]
-        return sources.address_of(main[0]) if main else ""
+        configured = replace(self, sources=()).configured_places()
+        main = sources.main_index(configured)
+        ordered = sources.with_public_last(given, main) if main else ("--no-index", *given)
+        return replace(self, sources=ordered, uvs_folders=tuple(filter(sources.is_folder, configured)))
 
     def at_place(self, place: str) -> "Solver":
         """A solver for this place. Only uv's own settings can put another index behind it."""
@@ -102,7 +91,7 @@ class Solver:
 
     def _index_of_each(self, packages: Collection[str]) -> dict[str, str]:
         """The address of the index that has each package. Those from a folder of wheels are left out."""
-        configured = self._configured_places()  # they have the passwords that annotations lack
+        configured = self.configured_places()  # they have the passwords that annotations lack
         indexes = [sources.address_of(place) for place in configured if not sources.is_folder(place)]
         if len(configured) == len(indexes) == 1:
             return dict.fromkeys(packages, indexes[0])
@@ -111,7 +100,7 @@ class Solver:
         origins = _ORIGIN.findall(output)
         return {name: each for name, origin in origins for each in indexes if addresses.is_same(each, origin)}
 
-    def _configured_places(self) -> list[str]:
+    def configured_places(self) -> list[str]:
         """With nothing to resolve, uv only prints its settings."""
         settings = self._compile([], ["--emit-index-url", "--emit-find-links"])
         return list(filter(sources.is_place, settings.splitlines()))
@@ -239,16 +228,26 @@ class Solver:
             # Spelled out, because under Rosetta this interpreter would speak for Intel.
             machine = replace(machine, described=True)
         platform, variables = uv.target(machine)
-        private = [each for each in self.sources if sources.may_be_private(each)]
-        first = uv_settings.asking_first([each for each in private if each not in self.mirrors], self.scratch)
-        variables |= {**sources.variables(self.sources), **first, **self.variables}
+        first, listed = self._arranged()
+        variables |= sources.variables(self.sources) | uv_settings.asking_first(first, self.scratch)
+        variables |= self.variables
         python = ["--python", str(self.python), "--python-version", str(self.at.python)]
-        # uv would mix a folder's releases with every index's, so a private one is given only as an index.
-        folders = [] if "--no-index" in self.sources else list(filter(sources.is_folder, private))
-        listed = [each for each in self.sources if each not in folders]
         file = write_lines(self.scratch / "in.txt", [*listed, *lines])
         arguments = [*python, *(self.platform or platform), *sources.options(self.sources, strategy)]
         return uv.attempt("pip", "compile", file, "--no-header", *arguments, *options, **variables)
+
+    def _arranged(self) -> tuple[list[str], list[str]]:
+        """The places to ask first, each as an index, and the sources to list as they are."""
+        if "--no-index" in self.sources:
+            return [], list(self.sources)
+        private = list(filter(sources.may_be_private, self.sources))
+        first = [each for each in private if each not in self.mirrors]
+        if any(map(sources.is_folder, first)):
+            # Beside a folder that is an index, uv overlooks a package that only a listed folder has.
+            first += [each for each in self.sources if sources.is_folder(each) and each not in private]
+            first += self.uvs_folders
+        # uv mixes a listed folder's releases with those of every index.
+        return first, [each for each in self.sources if not (each in private and sources.is_folder(each))]
 
 
 @contextlib.contextmanager

@@ -24,9 +24,13 @@ def in_uv_variables() -> list[dict[str, str]]:
     indexes = []
     for entry in " ".join(os.environ.get(name, "") for name in EXTRA_VARIABLES).split():
         name, location = re.findall(r"^(?:([\w.-]+)=)?(.*)", entry)[0]
-        url = location if "://" in location else Path(location).absolute().as_uri()
-        indexes.append({"name": name, "url": url} if name else {"url": url})
+        indexes.append({"url": url_of(location)} | ({"name": name} if name else {}))
     return indexes
+
+
+def url_of(location: str, folder: str | Path = ".") -> str:
+    """An address as it is, or a path from this folder as an address."""
+    return location if "://" in location else Path(os.path.abspath(Path(folder, location))).as_uri()
 
 
 def is_place(source: str) -> bool:
@@ -76,8 +80,8 @@ def options(sources: Sequence[str], strategy: str = "unsafe-first-match") -> lis
 
 def variables(sources: Sequence[str]) -> dict[str, str]:
     """To pip, a file's --index-url beats the user's settings. To uv it does not, so it is set as one."""
-    main_indexes = [address_of(source) for source in sources if source.startswith("--index-url ")]
-    return {"UV_DEFAULT_INDEX": main_indexes[-1]} if main_indexes else {}
+    main = main_index(sources)
+    return {"UV_DEFAULT_INDEX": main} if main else {}
 
 
 def asked_first(index: str) -> dict[str, str]:
@@ -85,9 +89,21 @@ def asked_first(index: str) -> dict[str, str]:
     return {"UV_INDEX": " ".join([address_of(index), *os.environ.get("UV_INDEX", "").split()])}
 
 
-def is_public(source: str) -> bool:
-    """Whether it is the index where anyone may take a name."""
-    return is_place(source) and addresses.is_public_index(address_of(source))
+def main_index(sources: Iterable[str]) -> str:
+    """The address of the last --index-url, if there is one."""
+    main_indexes = [address_of(source) for source in sources if source.startswith("--index-url ")]
+    return main_indexes[-1] if main_indexes else ""
+
+
+def with_public_last(sources: tuple[str, ...], users_main: str) -> tuple[str, ...]:
+    """Anyone may take a name on the public index, so where that is listed, every other becomes an extra."""
+    public = [each for each in filter(is_place, sources) if addresses.is_public_index(address_of(each))]
+    if not public:
+        return sources
+    ordered = [as_extra(each) for each in sources if each not in public]
+    if not addresses.is_public_index(users_main):
+        ordered += [f"--extra-index-url {users_main}", f"--index-url {address_of(public[0])}"]
+    return tuple(dict.fromkeys(ordered))
 
 
 def is_extra(source: str) -> bool:

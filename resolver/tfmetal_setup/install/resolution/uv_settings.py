@@ -1,6 +1,5 @@
 """Scratch settings that tell uv what a requirements file cannot: the order of places, and a package's own."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,15 +38,17 @@ def tying(tied: Mapping[str, str], scratch: Path) -> list[str]:
 
 
 def _as_index(place: str) -> dict[str, str]:
-    return {"url": sources.address_of(place), "format": "flat" if sources.is_folder(place) else "simple"}
+    return {
+        "url": sources.url_of(sources.address_of(place)),
+        "format": "flat" if sources.is_folder(place) else "simple",
+    }
 
 
 def _read_for_a_copy(file: Path) -> dict[str, Any]:
     """An index's path is relative to the file that names it."""
     settings = schema.read_toml(file)
     for index in settings.get("index", ()):
-        if "://" not in index["url"]:
-            index["url"] = Path(os.path.abspath(file.parent / index["url"])).as_uri()
+        index["url"] = sources.url_of(index["url"], file.parent)
     return settings
 
 
