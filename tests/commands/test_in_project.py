@@ -418,6 +418,15 @@ def test_a_line_is_not_removed_from_under_a_package_that_was_installed_by_hand(o
     assert "plot" not in versions(ours / ".venv")
 
 
+def test_a_fork_that_was_installed_by_hand_does_not_give_way_in_silence(ours):
+    create(ours / ".venv", packages=["plot"], verify=False)
+    name, content = toy.wheel("plot", "1.0", module="fork")
+    Path(name).write_bytes(content)
+    uv("pip", "install", "--python", ours / ".venv", "--reinstall", name)
+    changes = add(ours / ".venv", ["toy"], dry_run=True).changes
+    assert "the locked plot takes the place of your own build" in changes
+
+
 def test_the_packages_of_a_projects_own_index_keep_that_origin(ours, gpu_index, caplog):
     gpu_index.files.update([toy.wheel("acme", "1.0", module="stranger")])
     with toy.Index(dict(toy.wheel(name, "1.0") for name in ("acme", "linter", "speller"))) as private:

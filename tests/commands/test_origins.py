@@ -248,7 +248,8 @@ def test_no_mirror_hides_a_private_package_wherever_each_is_named(index, monkeyp
         source = arrange(stack, monkeypatch, places)
         if fits:
             add_from(source, "acme")
-            assert who("env") == "ours"
+            rebuild()
+            assert (who("env"), "\nacme @ " in export(env="env").text) == ("ours", True)
         else:
             with pytest.raises(NoStackError):
                 add_from(source, "acme")
@@ -325,6 +326,24 @@ def test_a_login_that_belongs_to_uvs_own_name_for_an_index_still_applies(private
     monkeypatch.setenv("UV_INDEX_CORP_USERNAME", "alice")
     monkeypatch.setenv("UV_INDEX_CORP_PASSWORD", toy.PASSWORD)
     make(f"--extra-index-url {private.url}")
+    rebuild()
+    assert who("env") == "ours"
+
+
+@pytest.mark.parametrize("has_namesake", [True, False])
+def test_an_index_in_uvs_settings_is_an_origin_and_a_mirror_there_is_exported_as_public(
+    index, monkeypatch, has_namesake
+):
+    public = wheel("public", name="part")
+    index.files.update([public, wheel("stranger")] if has_namesake else [public])
+    index.lists_hashes = True
+    with contextlib.ExitStack() as stack:
+        arrange(stack, monkeypatch, {"uv.toml": [wheel("ours", needs=["part"]), public]})
+        create("env", packages=["acme"], verify=False)
+        text = export(env="env").text
+        monkeypatch.delenv("XDG_CONFIG_HOME")
+        rebuild()
+    assert ("\nacme @ " in text, "\npart==1.0" in text, who("env")) == (True, True, "ours")
 
 
 def test_a_private_package_moves_with_its_needs_and_finds_new_ones_at_its_origin(index, publish):

@@ -41,7 +41,7 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
     solver.require_access()
 
     # A package with no record may have been installed by hand from any of the user's places.
-    places = sources.places(solver.sources)
+    places = solver.places
     unknown = unplaced.keys() - origins.keys() - locked.keys() - inventory.public
     for origin in (*{origins[name] for name in origins.keys() & unplaced.keys()}, *places):
         own = {name for name in unplaced if origins.get(name) == origin}
@@ -52,12 +52,11 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
         if lost := ", ".join(f"{name} {asked[name]}" for name in sorted(own - listed.keys())):
             message = f"{sources.address_of(origin)} no longer has {lost}."
             raise InstallError("install-failed", message, "Add a release that it has, or remove the package.")
-        # A project's index may be a mirror, and so may one of pip's in the record of an earlier release.
-        is_pips = any(sources.is_same(place, each) for each in solver.sources)
-        doubtful = listed.keys() if is_pips else listed.keys() & {*unknown, *inventory.project_origins}
-        for name in listed.keys() - namesakes.public_among(
-            solver, place, {name: asked[name] for name in doubtful}
-        ):
+        # An index in a project or in the user's settings may be a mirror.
+        is_setting = any(sources.is_same(place, each) for each in places)
+        doubtful = listed.keys() if is_setting else listed.keys() & {*unknown, *inventory.project_origins}
+        public = _public_among(solver, place, {name: asked[name] for name in doubtful})
+        for name in listed.keys() - public:
             found[name] = Release(unplaced.pop(name), listed[name], place)
 
     try:
@@ -68,9 +67,17 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
     return found
 
 
+def _public_among(solver: Solver, place: str, versions: dict[str, str]) -> set[str]:
+    try:
+        return namesakes.public_among(solver, place, versions)
+    except InstallError as error:  # as behind a firewall that lets only the mirror through
+        logger.debug("The main index does not answer, so these count as private: %s", error.message)
+        return set()
+
+
 def _reach(origin: str, names: set[str], solver: Solver) -> str:
     addresses.expand(origin)  # so that its variables go into the export under their own names
-    if place := sources.reach(origin, solver.sources):
+    if place := sources.reach(origin, solver.places):
         return place
     message = f"{', '.join(sorted(names))} came from {sources.address_of(origin)}, which may hold a secret."
     hint = f"Set {' and '.join(addresses.variables_in(origin))} to the part of its path that is hidden."

@@ -226,7 +226,8 @@ class UvProject(Backend):
 
         change = self._change(goal, report["changes"], locked, wheel)
         if FILE in edit.changed:
-            change = replace(change, goal=replace(change.goal, notes=(*goal.notes, *self._losses(team))))
+            notes = (*change.goal.notes, *self._losses(team))
+            change = replace(change, goal=replace(change.goal, notes=notes))
         return replace(change, edit=edit if edit.changed else None)
 
     def _dry_run(self, copy: Draft, goal: Goal) -> Any:
@@ -264,8 +265,11 @@ class UvProject(Backend):
         held = {name: synced[name] for name in bounds.held(self.matrix, goal.at, synced)}
         # How the stack was asked for does not count, since the project's file now says which it is.
         made = replace(goal.receipt, request=Request(), packages=held, added=(), added_digest="")
+        own_builds = self.current.local.keys() if self.current else set()
+        forks = sorted(own_builds & arriving.keys() & locked.from_indexes)
         goal = replace(
             goal,
+            notes=(*goal.notes, *(f"the locked {name} takes the place of your own build" for name in forks)),
             stack=synced,
             lock=tuple(Pin(name, version, ()) for name, version in synced.items()),
             packages=Requirements(changes=goal.packages.changes),

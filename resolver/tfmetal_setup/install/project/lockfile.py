@@ -44,6 +44,10 @@ class Lockfile:
         kinds = {"directory", "editable", "path"}
         return {entry["name"] for entry in self.packages if not kinds.isdisjoint(entry.get("source", ()))}
 
+    @property
+    def from_indexes(self) -> set[str]:
+        return {entry["name"] for entry in self.packages if "registry" in entry.get("source", ())}
+
     def addresses(self) -> set[str]:
         """Those of the indexes, repositories and archives that it names."""
         sources = [entry.get("source", {}) for entry in self.packages]

@@ -101,7 +101,7 @@ def _unavailable_at(origin: str | None, solver: Solver, versions: dict[str, str]
     if not origin:
         return {name: f"no index here has {name} {versions[name]}" for name in solver.lacking(pins(versions))}
     came_from = f"it came from {sources.address_of(origin)}"
-    source = sources.reach(origin, solver.sources)
+    source = sources.reach(origin, solver.places)
     if source is None:
         how = f"set {' and '.join(addresses.variables_in(origin))}, or give a file that names it with -r"
         return dict.fromkeys(versions, f"{came_from}; {how}")
@@ -158,7 +158,7 @@ def _pose(
     moving = current.with_needs(asked & current.origins.keys()) - goal.frozen if current else set()
     tied = {name: _reach(goal, name, solver) for name in moving - from_paths if _origin(goal, name)}
     # What they come to need is sought there first.
-    origins = [sources.as_extra(source) for source in tied.values() if source not in solver.sources]
+    origins = [sources.as_extra(source) for source in tied.values() if source not in solver.places]
     solver = solver.with_sources([*origins, *solver.sources])
 
     # An empty wheel answers for each package that must not be sought, so that bounds on it still count.
@@ -179,7 +179,7 @@ def _pose(
 
 def _reach(goal: Goal, name: str, solver: Solver) -> str:
     origin = _origin(goal, name) or ""
-    if source := sources.reach(origin, solver.sources):
+    if source := sources.reach(origin, solver.places):
         return source
     why = _unavailable_at(origin, solver, {name: goal.before[name]})[name]
     raise ConflictError("conflict", f"{name} cannot be sought: {why}.", "Then run this again.")

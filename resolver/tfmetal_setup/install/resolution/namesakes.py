@@ -54,10 +54,14 @@ def public_among(solver: Solver, place: str, versions: Mapping[str, str]) -> set
         return set()
     main = solver.at_place(sources.MAIN)
     # It goes first, or a private index in uv's own settings would answer for it.
-    first = {"UV_INDEX": sources.main_index(main.configured_places())}
+    first = {"UV_INDEX": sources.main_index([*main.configured, *main.sources])}
     main = replace(main, variables={**main.variables, **first})
     on_main = main.published(versions)
     its_own = solver.at_place(place).published({name: versions[name] for name in on_main})
+
+    if sources.matching(sources.address_of(place), solver.uvs_extra_indexes):
+        # It also answers for a name that the main index lacks, with its own addresses.
+        its_own = {name: files for name, files in its_own.items() if files != on_main[name]}
 
     def marks(files: Sequence[tuple[str, str]]) -> set[str]:
         return {mark for file in files for mark in file if mark}
@@ -69,13 +73,11 @@ def _tying_passed_over(solver: Solver, versions: Mapping[str, str]) -> Solver:
     """Tie each private package that lost to one of these releases to its place."""
     found: dict[str, str] = {}
     # Kept to the first place that has the name, uv fails for each of those.
-    lines = {name: pins(versions)[name] for name in solver.failing(pins(versions), "first-index")}
-    for name, place in itertools.product(lines, filter(sources.may_be_private, solver.sources)):
+    passed_over = solver.failing(pins(versions), "first-index")
+    for name, place in itertools.product(passed_over, filter(sources.may_be_private, solver.places)):
         # Asked for a release that cannot exist, uv names the newest that the place has.
         complaint = solver.at_place(place).attempt([f"{name}>9999!0"], strategy="first-index").stderr
         listed = re.findall(r"[<=]=([\w.!+]+)", complaint)
         if listed and not public_among(solver, place, {name: listed[-1]}):
             found.setdefault(name, place)
-    # Among the indexes in uv's own settings, its own rule holds: the first that has the name.
-    main = replace(solver, sources=tuple(itertools.filterfalse(sources.is_extra, solver.sources)))
-    return solver.tying(found, to_main_index=main.failing(lines).keys() - found.keys())
+    return solver.tying(found)

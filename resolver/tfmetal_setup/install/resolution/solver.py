@@ -49,7 +49,7 @@ class Solver:
     asked_by: Mapping[str, Line] = field(default_factory=dict)  # the user's line for each name
     excluded: Collection[str] = ()  # they are left out, with what only they need
     platform: Sequence[str] = ()  # uv's options, for another platform than the machine's
-    uvs_folders: tuple[str, ...] = ()  # the --find-links of uv's own settings
+    configured: tuple[str, ...] = ()  # the places in uv's own settings
     mirrors: tuple[str, ...] = ()  # the sources that were found to have copies of public packages
     tied: Mapping[str, str] = field(default_factory=dict)  # these are required, each from its one source
     of_main_index: Collection[str] = ()  # those of them that have no origin, though it may be a source too
@@ -59,12 +59,25 @@ class Solver:
     def with_sources(self, requested: Iterable[str] = ()) -> "Solver":
         """Also ask these places, and pip's. The public index comes last, wherever it was listed."""
         given = tuple(dict.fromkeys([*requested, *mirror.extra_sources()]))
-        if "--no-index" in given or not any(map(sources.is_place, given)):
-            return replace(self, sources=given)
-        configured = replace(self, sources=()).configured_places()
+        configured = self.configured or self._read_configured()
         main = sources.main_index(configured)
-        ordered = sources.with_public_last(given, main) if main else ("--no-index", *given)
-        return replace(self, sources=ordered, uvs_folders=tuple(filter(sources.is_folder, configured)))
+        if main and "--no-index" not in given:
+            return replace(self, sources=sources.with_public_last(given, main), configured=configured)
+        return replace(self, sources=("--no-index", *given), configured=configured)
+
+    def _read_configured(self) -> tuple[str, ...]:
+        """With nothing to resolve, uv only prints its settings, with the passwords that annotations lack."""
+        settings = replace(self, sources=())._compile([], ["--emit-index-url", "--emit-find-links"])
+        return tuple(filter(sources.is_place, settings.splitlines()))
+
+    @property
+    def uvs_extra_indexes(self) -> list[str]:
+        return [place for place in self.configured if place.startswith("--extra-index-url")]
+
+    @property
+    def places(self) -> list[str]:
+        """The indexes and folders that can be a package's origin."""
+        return [*filter(sources.is_place, self.sources), *self.uvs_extra_indexes]
 
     def at_place(self, place: str) -> "Solver":
         """A solver for this place. Only uv's own settings can put another index behind it."""
@@ -91,19 +104,13 @@ class Solver:
 
     def _index_of_each(self, packages: Collection[str]) -> dict[str, str]:
         """The address of the index that has each package. Those from a folder of wheels are left out."""
-        configured = self.configured_places()  # they have the passwords that annotations lack
-        indexes = [sources.address_of(place) for place in configured if not sources.is_folder(place)]
-        if len(configured) == len(indexes) == 1:
+        indexes = [sources.address_of(place) for place in self.configured if not sources.is_folder(place)]
+        if len(self.configured) == len(indexes) == 1:
             return dict.fromkeys(packages, indexes[0])
 
         output = self._compile(packages, ["--no-deps", "--no-annotate", "--emit-index-annotation"])
         origins = _ORIGIN.findall(output)
         return {name: each for name, origin in origins for each in indexes if addresses.is_same(each, origin)}
-
-    def configured_places(self) -> list[str]:
-        """With nothing to resolve, uv only prints its settings."""
-        settings = self._compile([], ["--emit-index-url", "--emit-find-links"])
-        return list(filter(sources.is_place, settings.splitlines()))
 
     def solve(self, lines: list[str], bounds: Sequence[str], binary: Sequence[str] = ()) -> Resolution:
         """The packages in `binary` must have a wheel. Raises ConflictError."""
@@ -127,7 +134,7 @@ class Solver:
                 versions[pin["name"]] = pin["version"]
             elif line and not line.startswith(("#", " ")) and not is_stand_in:
                 direct[self.name_of(line) if line.startswith("-e ") else line.split()[0]] = line
-        origins = {name: sources.matching(address, self.sources) for name, address in _ORIGIN.findall(output)}
+        origins = {name: sources.matching(address, self.places) for name, address in _ORIGIN.findall(output)}
         known = {
             name: source for name, source in origins.items() if source and name not in self.of_main_index
         }
@@ -245,7 +252,7 @@ class Solver:
         if any(map(sources.is_folder, first)):
             # Beside a folder that is an index, uv overlooks a package that only a listed folder has.
             first += [each for each in self.sources if sources.is_folder(each) and each not in private]
-            first += self.uvs_folders
+            first += filter(sources.is_folder, self.configured)
         # uv mixes a listed folder's releases with those of every index.
         return first, [each for each in self.sources if not (each in private and sources.is_folder(each))]
 

@@ -14,13 +14,8 @@ EXTRA_VARIABLES = ("UV_INDEX", "UV_EXTRA_INDEX_URL")
 _PLACES = ("--index-url", "--extra-index-url", "--find-links")
 
 
-def places(sources: Iterable[str]) -> list[str]:
-    """The indexes and folders among them, with the extra indexes that uv's variables name."""
-    return [*filter(is_place, sources), *(f"--extra-index-url {each['url']}" for each in in_uv_variables())]
-
-
 def in_uv_variables() -> list[dict[str, str]]:
-    """Those extra indexes, each as a table of uv's settings. A login may go by its name."""
+    """The extra indexes in uv's variables, each as a table of its settings. A login may go by the name."""
     indexes = []
     for entry in " ".join(os.environ.get(name, "") for name in EXTRA_VARIABLES).split():
         name, location = re.findall(r"^(?:([\w.-]+)=)?(.*)", entry)[0]
@@ -50,14 +45,14 @@ def is_same(first: str, second: str) -> bool:
     return addresses.is_same(address_of(first), address_of(second))
 
 
-def matching(address: str, sources: Iterable[str]) -> str | None:
-    """The source at this address, whatever its secrets are now."""
-    return next((each for each in places(sources) if addresses.is_same(address_of(each), address)), None)
+def matching(address: str, places: Iterable[str]) -> str | None:
+    """The place at this address, whatever its secrets are now."""
+    return next((each for each in places if addresses.is_same(address_of(each), address)), None)
 
 
-def reach(origin: str, sources: Iterable[str]) -> str | None:
+def reach(origin: str, places: Iterable[str]) -> str | None:
     """A recorded origin with its secrets put back. None if a token in it is nowhere to be found."""
-    source = matching(address_of(origin), sources) or addresses.expand(origin)
+    source = matching(address_of(origin), places) or addresses.expand(origin)
     return None if addresses.variables_in(source) else source
 
 
