@@ -330,6 +330,14 @@ def test_a_login_that_belongs_to_uvs_own_name_for_an_index_still_applies(private
     assert who("env") == "ours"
 
 
+def test_an_index_of_uvs_that_refuses_the_login_lets_no_stranger_in(private, monkeypatch):
+    create("env", verify=False)
+    private.password = toy.PASSWORD
+    monkeypatch.setenv("UV_INDEX", private.url_with("expired"))
+    with toy.Index({}) as other, pytest.raises(InstallError, match="credentials"):
+        add_from(f"--extra-index-url {other.url}", "acme")
+
+
 @pytest.mark.parametrize("has_namesake", [True, False])
 def test_an_index_in_uvs_settings_is_an_origin_and_a_mirror_there_is_exported_as_public(
     index, monkeypatch, has_namesake
