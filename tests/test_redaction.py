@@ -23,6 +23,8 @@ from tfmetal_setup.util.logs import logger
         "https://h/x.whl?sig=SECRET",
         "https://h/SECRET/team/python/simple/numpy/",
         "https://h/secret/team/+simple",
+        "https://h/simple/SECRET/",
+        "https://h/simple/a1b2secret3/numpy/",
         "https://h:8080/SECRET/team/files/toy-1.0-py3-none-any.whl",
         "HTTPS://h/team/SECRET/",
         "https://github.com.example/SECRET",

@@ -22,6 +22,8 @@ PUBLIC_SITE = re.compile(
     r"(.+\.)?((github|apple|googleapis|nvidia)\.com|(tensorflow|python|pytorch)\.org|(keras|github)\.io"
     r"|astral\.sh|huggingface\.co)"
 )
+# After /simple comes at most a package's name.
+_INDEX_PAGE = re.compile(r"/\+?simple(/[a-z]{1,20}\d{0,3}[a-z]{0,9}(-[a-z\d]{1,20}){0,8})?/?[.,:;]*$")
 _FILE_NAME = re.compile(r".+\.(whl|gz|bz2|xz|tgz|zip|git|txt|toml|html|metadata)\b.*")
 
 
@@ -65,7 +67,7 @@ def _redact_address(address: re.Match[str]) -> str:
 def _redact_path(path: str) -> str:
     """Hosted indexes put the token in the path, at no fixed place, and it may look like any word."""
     folder, _, last = path.rpartition("/")
-    if index := re.search(r"/\+?simple\b.*", path):
+    if index := _INDEX_PAGE.search(path):
         folder = path[: index.start()]
     elif not _FILE_NAME.fullmatch(last):
         folder = path.rstrip("/.,:;")

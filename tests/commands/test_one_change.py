@@ -300,12 +300,14 @@ def test_remove_takes_what_an_extra_brought_and_not_what_an_unused_extra_names(i
     env = api.create("env", packages=["lab[all]"]).path
     uv("pip", "install", "--python", env, "cuda")
     api.add(env, ["lab"])
+    assert "toy is needed by lab" in cli("remove", env, "toy", status=2).stderr
     assert api.remove(env, ["lab"]).changes == ("lab 1.0 removed", "part 1.0 removed", "toy 1.0 removed")
 
 
-def test_remove_keeps_what_was_asked_for_by_name_also_without_a_receipt(index):
-    index.files.update([toy.wheel("lab", "1.0", ["toy", "plot"])])
+def test_remove_keeps_what_was_asked_for_or_installed_by_hand_also_without_a_receipt(index):
+    index.files.update([toy.wheel("lab", "1.0", ["toy", "plot", "cuda"])])
     env = api.create("env").path
+    uv("pip", "install", "--python", env, "cuda")
     (env / receipt.NAME).unlink()
     api.add(env, ["toy"])
     api.add(env, ["lab"])

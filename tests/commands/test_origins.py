@@ -338,6 +338,35 @@ def test_an_index_of_uvs_that_refuses_the_login_lets_no_stranger_in(private, mon
         add_from(f"--extra-index-url {other.url}", "acme")
 
 
+def test_a_proxy_in_uvs_settings_is_the_main_index_where_that_cannot_be_reached(index, publish, monkeypatch):
+    with toy.Index({}) as blocked:
+        monkeypatch.setenv("UV_DEFAULT_INDEX", blocked.url)
+    monkeypatch.setenv("UV_INDEX", index.url)
+    index.files.update([wheel("stranger", "9.0"), wheel("public", name="pip")])
+    create("env", packages=["toy"], verify=False)
+    add_from(publish(wheel("ours")), "acme")
+    assert (who("env"), "\ntoy==1.0" in export(env="env").text) == ("ours", True)
+
+
+def test_a_mirror_in_uvs_settings_does_not_beat_a_files_own_main_index(index, private, monkeypatch):
+    create("env", verify=False)
+    with contextlib.ExitStack() as stack:
+        arrange(stack, monkeypatch, {"uv.toml": index.files.items()})
+        add_from(f"--index-url {private.url}", "acme")
+    assert who("env") == "ours"
+
+
+def test_a_folder_stays_private_when_uvs_settings_name_it_too(index, monkeypatch):
+    index.files.update([wheel("stranger", "9.0")])
+    create("env", verify=False)
+    Path("config/wheels").mkdir(parents=True)
+    Path("config/wheels", wheel("ours")[0]).write_bytes(wheel("ours")[1])
+    Path("config/uv.toml").write_text('find-links = ["wheels"]')
+    monkeypatch.setenv("UV_CONFIG_FILE", "config/uv.toml")
+    add_from("--find-links config/wheels", "acme")
+    assert who("env") == "ours"
+
+
 @pytest.mark.parametrize("has_namesake", [True, False])
 def test_an_index_in_uvs_settings_is_an_origin_and_a_mirror_there_is_exported_as_public(
     index, monkeypatch, has_namesake
@@ -348,6 +377,7 @@ def test_an_index_in_uvs_settings_is_an_origin_and_a_mirror_there_is_exported_as
     with contextlib.ExitStack() as stack:
         arrange(stack, monkeypatch, {"uv.toml": [wheel("ours", needs=["part"]), public]})
         create("env", packages=["acme"], verify=False)
+        assert origins.read(Path("env")).origins.keys() == {"acme"}
         text = export(env="env").text
         monkeypatch.delenv("XDG_CONFIG_HOME")
         rebuild()

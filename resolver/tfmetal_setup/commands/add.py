@@ -102,7 +102,8 @@ def _require_unneeded(backend: Backend, change: Change, names: set[str]) -> None
     for name in sorted(names - (backend.listed() & staying)):
         # uv sees to the project's own packages, where a line of the project goes.
         others = staying - change.goal.frozen if name in backend.listed() else staying
-        if dependents := sorted(other for other in others if name in current.needs_of(other)):
+        if name in current.with_needs(others - {name}):
+            dependents = sorted(other for other in others - {name} if name in current.with_needs([other]))
             command = ["tfmetal-setup", "remove", str(backend.root), *sorted(names), *dependents]
             message = f"Nothing was changed: {name} is needed by {', '.join(dependents)}."
             raise UsageError("bad-request", message, f"To remove those too: {shlex.join(command)}")

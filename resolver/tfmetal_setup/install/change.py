@@ -147,7 +147,11 @@ class Change:
         typed = goal.plan.wanted.lines if goal.plan else [] if goal.refit else goal.packages.lines
         files = addresses.of_files(" ".join(line.text for line in typed))
 
-        extras = {name: old.extras[name] for name in staying & old.extras.keys()}
+        by_hand = staying - {*old.public, *old.origins, *goal.stack}
+        extras: dict[str, tuple[str, ...]] = dict.fromkeys(
+            goal.current.roots(by_hand) if goal.current else (), ()
+        )
+        extras |= {name: old.extras[name] for name in staying & old.extras.keys()}
         for line in typed:
             if line.requirement and line.name in self.after:
                 extras[line.name] = tuple(sorted({*extras.get(line.name, ()), *line.requirement.extras}))

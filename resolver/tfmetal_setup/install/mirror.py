@@ -64,10 +64,10 @@ def _reachable(location: str) -> str:
 def _uv_has_an_index() -> bool:
     if any(os.environ.get(name) for name in _UV_INDEX_VARIABLES):
         return True
-    return any(_names_an_index(file) for file in _uv_files())
+    return any(_names_an_index(file) for file in uv_files())
 
 
-def _uv_files() -> list[Path]:
+def uv_files() -> list[Path]:
     if only := only_config_file():
         return [only]
     folders = (_config_home(), Path("/etc/xdg"), Path("/etc"))

@@ -55,7 +55,7 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
         # An index in a project or in the user's settings may be a mirror.
         is_setting = any(sources.is_same(place, each) for each in places)
         doubtful = listed.keys() if is_setting else listed.keys() & {*unknown, *inventory.project_origins}
-        public = _public_among(solver, place, {name: asked[name] for name in doubtful})
+        public = namesakes.public_among(solver, place, {name: asked[name] for name in doubtful})
         for name in listed.keys() - public:
             found[name] = Release(unplaced.pop(name), listed[name], place)
 
@@ -65,14 +65,6 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
     except InstallError as error:
         logger.warning("Some hashes could not be looked up. %s", error.message)
     return found
-
-
-def _public_among(solver: Solver, place: str, versions: dict[str, str]) -> set[str]:
-    try:
-        return namesakes.public_among(solver, place, versions)
-    except InstallError as error:  # as behind a firewall that lets only the mirror through
-        logger.debug("The main index does not answer, so these count as private: %s", error.message)
-        return set()
 
 
 def _reach(origin: str, names: set[str], solver: Solver) -> str:

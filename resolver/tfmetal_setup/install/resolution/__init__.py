@@ -2,7 +2,7 @@
 
 sources.py      the indexes and folders that packages may come from
 solver.py       questions for uv's resolver
-uv_settings.py  what uv must be told through its settings
+uv_settings.py  the places in uv's settings, and those that we put there
 namesakes.py    which of those places a name belongs to
 result.py       the answer, and how to install that
 """

@@ -18,7 +18,8 @@ from tfmetal_setup.install.resolution.solver import Solver, pins
 def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Sequence[str] = ()) -> Resolution:
     """Like `Solver.solve`. Only the private packages have an origin."""
     found = solver.solve(lines, bounds, binary)
-    if "--no-index" in solver.sources or not any(map(sources.is_extra, solver.sources)):
+    extras = list(filter(sources.is_extra, solver.places))
+    if "--no-index" in solver.sources or not extras:
         return found
     versions = {name: found.versions[name] for name in found.versions.keys() - solver.tied.keys()}
     arriving = dict(versions.items() - solver.preferred.items())
@@ -26,12 +27,12 @@ def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Seque
     mirrored: set[str] = set()
     private: dict[str, str] = {}
     mirrors = []
-    for place in filter(sources.is_extra, solver.sources):
+    for place in dict.fromkeys(extras):
         its_own = {name: versions[name] for name in versions if found.origins.get(name) == place}
         copies = public_among(solver, place, its_own)
         mirrored |= copies
         private |= dict.fromkeys(its_own.keys() - copies, place)
-        if not copies.isdisjoint(arriving) and place not in solver.mirrors:
+        if not copies.isdisjoint(arriving) and place in set(solver.sources) - set(solver.mirrors):
             mirrors.append(place)
 
     stricter = _tying_passed_over(solver, {name: arriving[name] for name in arriving.keys() - private})
@@ -59,9 +60,9 @@ def public_among(solver: Solver, place: str, versions: Mapping[str, str]) -> set
     on_main = main.published(versions)
     its_own = solver.at_place(place).published({name: versions[name] for name in on_main})
 
-    if sources.matching(sources.address_of(place), solver.uvs_extra_indexes):
-        # It also answers for a name that the main index lacks, with its own addresses.
-        its_own = {name: files for name, files in its_own.items() if files != on_main[name]}
+    if sources.matching(sources.address_of(place), filter(sources.is_extra, solver.configured)):
+        # uv asks that place whenever it asks the main index, so its own files are no evidence.
+        on_main = {name: [file for file in on_main[name] if file not in its_own[name]] for name in its_own}
 
     def marks(files: Sequence[tuple[str, str]]) -> set[str]:
         return {mark for file in files for mark in file if mark}

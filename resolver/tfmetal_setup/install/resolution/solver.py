@@ -30,6 +30,7 @@ _NO_RELEASE = re.compile(
 )
 _ASKED_FOR = re.compile(r"you require (?P<name>[\w.-]+)")
 _ANY_PLACE = "unsafe-best-match"  # as pip does
+_IMPATIENT = {"UV_HTTP_RETRIES": "0", "UV_HTTP_CONNECT_TIMEOUT": "3"}
 _INDEX_FAILED = re.compile(r"\b40[13] |network was disabled")
 
 
@@ -50,6 +51,7 @@ class Solver:
     excluded: Collection[str] = ()  # they are left out, with what only they need
     platform: Sequence[str] = ()  # uv's options, for another platform than the machine's
     configured: tuple[str, ...] = ()  # the places in uv's own settings
+    proxy: str = ""  # the one of them that stands in for a main index that cannot be reached
     mirrors: tuple[str, ...] = ()  # the sources that were found to have copies of public packages
     tied: Mapping[str, str] = field(default_factory=dict)  # these are required, each from its one source
     of_main_index: Collection[str] = ()  # those of them that have no origin, though it may be a source too
@@ -59,16 +61,35 @@ class Solver:
     def with_sources(self, requested: Iterable[str] = ()) -> "Solver":
         """Also ask these places, and pip's. The public index comes last, wherever it was listed."""
         given = tuple(dict.fromkeys([*requested, *mirror.extra_sources()]))
-        configured = self.configured or self._read_configured()
-        main = sources.main_index(configured)
-        if main and "--no-index" not in given:
-            return replace(self, sources=sources.with_public_last(given, main), configured=configured)
-        return replace(self, sources=("--no-index", *given), configured=configured)
+        solver = self if self.configured else self._with_uvs_settings()
+        main = sources.main_index(solver.configured)
+        if not main or "--no-index" in given:
+            return replace(solver, sources=("--no-index", *given))
+        if solver.uvs_extra_indexes:  # they would come before a file's --index-url
+            given = tuple(map(sources.as_extra, given))
+        return replace(solver, sources=sources.with_public_last(given, main))
 
-    def _read_configured(self) -> tuple[str, ...]:
-        """With nothing to resolve, uv only prints its settings, with the passwords that annotations lack."""
-        settings = replace(self, sources=())._compile([], ["--emit-index-url", "--emit-find-links"])
-        return tuple(filter(sources.is_place, settings.splitlines()))
+    def _with_uvs_settings(self) -> "Solver":
+        # With nothing to resolve, uv only prints its settings. They have the passwords that annotations lack.
+        settings = self._compile([], ["--emit-index-url", "--emit-find-links"])
+        solver = replace(self, configured=uv_settings.places_in(settings))
+        if proxy := solver._only_way_out():
+            others = (each for each in solver.configured if sources.is_extra(each) and each != proxy)
+            main = f"--index-url {sources.address_of(proxy)}"
+            return replace(solver, configured=(main, *others), proxy=main)
+        return solver
+
+    def _only_way_out(self) -> str | None:
+        """One of uv's extra indexes that has the public packages, if a firewall hides the main index."""
+        if not self.uvs_extra_indexes:
+            return None
+        served = _ORIGIN.search(self.attempt(["pip"], "--no-annotate", "--emit-index-annotation").stdout)
+        proxy = served and sources.matching(served[2], self.uvs_extra_indexes)
+        if not proxy:
+            return None
+        main = self.at_place(f"--index-url {sources.main_index(self.configured)}")
+        done = replace(main, variables={**main.variables, **_IMPATIENT}).attempt(["pip"])
+        return proxy if done.returncode else None
 
     @property
     def uvs_extra_indexes(self) -> list[str]:
@@ -236,8 +257,8 @@ class Solver:
             machine = replace(machine, described=True)
         platform, variables = uv.target(machine)
         first, listed = self._arranged()
-        variables |= sources.variables(self.sources) | uv_settings.asking_first(first, self.scratch)
-        variables |= self.variables
+        variables |= sources.variables([self.proxy, *self.sources])
+        variables |= {**uv_settings.asking_first(first, self.scratch), **self.variables}
         python = ["--python", str(self.python), "--python-version", str(self.at.python)]
         file = write_lines(self.scratch / "in.txt", [*listed, *lines])
         arguments = [*python, *(self.platform or platform), *sources.options(self.sources, strategy)]

@@ -1,5 +1,6 @@
-"""Scratch settings that tell uv what a requirements file cannot: the order of places, and a package's own."""
+"""uv's own settings, and scratch ones for what a requirements file cannot say about places."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,21 @@ from tfmetal_setup.install import mirror
 from tfmetal_setup.install.resolution import sources
 from tfmetal_setup.util import schema
 from tfmetal_setup.util.files import write_lines
+
+
+def places_in(printed: str) -> tuple[str, ...]:
+    """The places in the settings that uv has printed, each with its full address."""
+    places = []
+    for line in filter(sources.is_place, printed.splitlines()):
+        option, _, location = line.partition(" ")
+        # uv prints a path as it was written, and a folder of wheels that is set as an index like any index.
+        folder = next(
+            (file.parent for file in mirror.uv_files() if (file.parent / location).is_dir()), Path()
+        )
+        if option == "--extra-index-url" and any((folder / location.removeprefix("file://")).glob("*.whl")):
+            option = "--find-links"
+        places.append(f"{option} {sources.url_of(location, folder)}")
+    return tuple(places)
 
 
 def asking_first(places: Sequence[str], scratch: Path) -> dict[str, str]:
@@ -45,10 +61,14 @@ def _as_index(place: str) -> dict[str, str]:
 
 
 def _read_for_a_copy(file: Path) -> dict[str, Any]:
-    """An index's path is relative to the file that names it."""
+    """A place's path is relative to the file that names it."""
+    absolute = functools.partial(sources.url_of, folder=file.parent)
     settings = schema.read_toml(file)
-    for index in settings.get("index", ()):
-        index["url"] = sources.url_of(index["url"], file.parent)
+    for table in (settings, settings.get("pip", {}), *settings.get("index", ())):
+        for key in table.keys() & {"url", "index-url"}:
+            table[key] = absolute(table[key])
+        for key in table.keys() & {"find-links", "extra-index-url"}:
+            table[key] = list(map(absolute, table[key]))
     return settings
 
 
