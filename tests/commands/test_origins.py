@@ -12,7 +12,7 @@ import pytest
 
 import toy
 from accidents import contents
-from support import HERE, cli, run_python, uv
+from support import HERE, cli, run_python, uv, versions
 from tfmetal_setup import InstallError, NoStackError, add, create, export, upgrade
 from tfmetal_setup.environment import origins
 from tfmetal_setup.util import addresses, wheels
@@ -205,9 +205,12 @@ def test_a_private_place_is_asked_first_for_a_package_and_for_its_needs(index, p
     assert (who("env"), who("env", "part")) == ("ours", "ours")
 
 
-SLOTS = ["file index", "second file index", "file folder", "pip index", "pip folder", "UV_INDEX", "uv.toml"]
-# A private place and a mirror, where users put them. Between two of uv's own settings, uv's order holds.
+SLOTS = ["file index", "second file index", "file folder", "pip index", "pip folder"]
+SLOTS += ["UV_INDEX", "uv.toml", "uv folder"]
+# A private place and a mirror, where users put them. Between two indexes of uv's own, uv's order holds,
+# and uv adds the wheels in its own folder to every place.
 PAIRS = [pair for pair in itertools.permutations(SLOTS, 2) if pair != ("uv.toml", "UV_INDEX")]
+PAIRS = [(ours, mirror) for ours, mirror in PAIRS if mirror != "uv folder"]
 ARRANGEMENTS = random.Random(0).sample(list(itertools.product(PAIRS, ["1.0", "9.0"], [True, False])), 20)
 
 
@@ -230,7 +233,11 @@ def arrange(stack, monkeypatch, places):
             Path("config/uv/uv.toml").write_text(f'[[index]]\nurl = "{address}"\n')
             monkeypatch.setenv("XDG_CONFIG_HOME", str(Path("config").absolute()))
         else:
-            variables = {"pip index": "PIP_EXTRA_INDEX_URL", "pip folder": "PIP_FIND_LINKS"}
+            variables = {
+                "pip index": "PIP_EXTRA_INDEX_URL",
+                "pip folder": "PIP_FIND_LINKS",
+                "uv folder": "UV_FIND_LINKS",
+            }
             monkeypatch.setenv(variables.get(slot, slot), str(address))
     return "\n".join(lines)
 
@@ -342,7 +349,7 @@ def test_a_proxy_in_uvs_settings_is_the_main_index_where_that_cannot_be_reached(
     with toy.Index({}) as blocked:
         monkeypatch.setenv("UV_DEFAULT_INDEX", blocked.url)
     monkeypatch.setenv("UV_INDEX", index.url)
-    index.files.update([wheel("stranger", "9.0"), wheel("public", name="pip")])
+    index.files.update([wheel("stranger", "9.0")])
     create("env", packages=["toy"], verify=False)
     add_from(publish(wheel("ours")), "acme")
     assert (who("env"), "\ntoy==1.0" in export(env="env").text) == ("ours", True)
@@ -354,6 +361,17 @@ def test_a_mirror_in_uvs_settings_does_not_beat_a_files_own_main_index(index, pr
         arrange(stack, monkeypatch, {"uv.toml": index.files.items()})
         add_from(f"--index-url {private.url}", "acme")
     assert who("env") == "ours"
+
+
+def test_uvs_own_folder_may_hold_private_packages_and_copies_of_public_ones(index, monkeypatch):
+    copies = [wheel("public", name="part"), wheel("public", name="old")]
+    index.files.update([*copies, wheel("public", "2.0", "old"), wheel("stranger", "9.0")])
+    index.lists_hashes = True
+    with contextlib.ExitStack() as stack:
+        arrange(stack, monkeypatch, {"uv folder": [*copies, wheel("ours")]})
+    create("env", packages=["acme", "old", "part"], verify=False)
+    assert (who("env"), versions("env")["old"]) == ("ours", "2.0")
+    assert origins.read(Path("env")).origins.keys() == {"acme"}
 
 
 def test_a_folder_stays_private_when_uvs_settings_name_it_too(index, monkeypatch):
@@ -452,10 +470,7 @@ def test_a_package_that_pips_extra_index_only_mirrors_is_exported_as_public(priv
     folder = Path("mirror")
     folder.mkdir()
     (folder / name).write_bytes(index.files[name])
-    public = Path("public")
-    public.mkdir()
-    (public / name).write_bytes(index.files.pop(name))
-    monkeypatch.setenv("UV_FIND_LINKS", str(public.absolute()))  # a folder has hashes, as a real index does
+    index.lists_hashes = True
     monkeypatch.setenv("PIP_FIND_LINKS", str(folder.absolute()))
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", private.url)
     create("env", packages=["toy", "acme==1.0"], verify=False)

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from tfmetal_setup.commands.export.releases import Release
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError
-from tfmetal_setup.install.resolution import namesakes, sources
+from tfmetal_setup.install.resolution import namesakes, search_order, sources
 from tfmetal_setup.install.resolution.solver import solving
 from tfmetal_setup.install.team import Target, Team
 from tfmetal_setup.machine import WINDOWS
@@ -95,10 +95,11 @@ class Pinner:
         # What a private package needs only on this platform is sought first where that package came from.
         places = [sources.as_extra(release.origin) for release in releases.values() if release.origin]
         with solving(target.at, inventory.env.python) as solver:
-            solver = replace(solver.with_sources(places) if places else solver, preferred=preferred)
+            if places:
+                solver = search_order.with_sources(solver, places)
             if target.platform == WINDOWS:
                 solver = replace(solver, platform=["--python-platform", "windows"])
-            found = namesakes.solve(replace(solver, excluded=excluded), lines, limits)
+            found = namesakes.solve(replace(solver, excluded=excluded, preferred=preferred), lines, limits)
             resolved = {name: releases[name] for name in found.direct}
             unhashed: dict[str, dict[str, str]] = defaultdict(dict)  # by origin
             for name, version in found.versions.items():

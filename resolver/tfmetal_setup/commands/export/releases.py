@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tfmetal_setup.environment.inventory import Inventory
 from tfmetal_setup.errors import InstallError, UsageError
-from tfmetal_setup.install.resolution import namesakes, sources
+from tfmetal_setup.install.resolution import namesakes, search_order, sources
 from tfmetal_setup.install.resolution.solver import File, Solver
 from tfmetal_setup.install.team import Target
 from tfmetal_setup.planning.plan import Plan
@@ -37,7 +37,7 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
     found = {name: Release(version) for name, version in versions.items() if not version.endswith(EMPTY)}
     locked, origins = plan.packages, inventory.origins
     unplaced = {name: versions[name] for name in found if versions[name] != locked.get(name)}
-    solver = solver.with_sources()
+    solver = search_order.with_sources(solver)
     solver.require_access()
 
     # A package with no record may have been installed by hand from any of the user's places.

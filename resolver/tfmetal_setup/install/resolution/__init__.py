@@ -1,10 +1,11 @@
 """Resolve a goal's packages. The stack's held packages cannot move, and no installed package may break.
 
-sources.py      the indexes and folders that packages may come from
-solver.py       questions for uv's resolver
-uv_settings.py  the places in uv's settings, and those that we put there
-namesakes.py    which of those places a name belongs to
-result.py       the answer, and how to install that
+sources.py       the indexes and folders that packages may come from
+search_order.py  which of them to ask, and in what order
+uv_settings.py   the places in uv's settings, and those that we put there
+solver.py        questions for uv's resolver
+namesakes.py     which place a name belongs to
+result.py        the answer, and how to install that
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from packaging.version import Version
 from tfmetal_setup.environment import needs
 from tfmetal_setup.errors import ConflictError, InstallError, NoStackError
 from tfmetal_setup.install.goal import Goal
-from tfmetal_setup.install.resolution import namesakes, sources
+from tfmetal_setup.install.resolution import namesakes, search_order, sources
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.install.resolution.solver import Solver, pins, solving
 from tfmetal_setup.matrix import bounds, lock, minor
@@ -129,7 +130,7 @@ def _solver(goal: Goal) -> Iterator[Solver]:
     python = goal.current.env.python if goal.current and not goal.is_rebuild else Path(sys.executable)
     with solving(goal.situation, python) as solver:
         yield replace(
-            solver.with_sources(goal.packages.sources),
+            search_order.with_sources(solver, goal.packages.sources),
             preferred={name: goal.before[name] for name in goal.carried} | goal.base,
             stack=goal.stack.keys(),
             asked_by={line.name: line for line in goal.packages.lines if line.name},
@@ -159,7 +160,7 @@ def _pose(
     tied = {name: _reach(goal, name, solver) for name in moving - from_paths if _origin(goal, name)}
     # What they come to need is sought there first.
     origins = [sources.as_extra(source) for source in tied.values() if source not in solver.places]
-    solver = solver.with_sources([*origins, *solver.sources])
+    solver = search_order.putting_first(solver, origins)
 
     # An empty wheel answers for each package that must not be sought, so that bounds on it still count.
     # Add-ons name TensorFlow by any of its distributions, and no second one may be installed.

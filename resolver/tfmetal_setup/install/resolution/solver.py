@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tfmetal_setup.errors import ConflictError, UsageError
-from tfmetal_setup.install import mirror, uv
+from tfmetal_setup.install import uv
 from tfmetal_setup.install.resolution import sources, uv_settings
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.matrix import Situation
@@ -22,7 +22,7 @@ from tfmetal_setup.util import addresses
 from tfmetal_setup.util.files import write_lines
 
 _PIN = re.compile(r"(?P<name>[\w.-]+)==(?P<version>\S+)")
-_ORIGIN = re.compile(r"(?m)^([\w.-]+)==.*\n +# from (\S+)")
+ORIGIN = re.compile(r"(?m)^([\w.-]+)==.*\n +# from (\S+)")
 # uv has other words for it where a folder serves as an index.
 _NO_PACKAGE = re.compile(r"(?P<name>\S+(?= was not found in the p)|(?<=are no versions of )[\w.-]+(?= and))")
 _NO_RELEASE = re.compile(
@@ -30,7 +30,6 @@ _NO_RELEASE = re.compile(
 )
 _ASKED_FOR = re.compile(r"you require (?P<name>[\w.-]+)")
 _ANY_PLACE = "unsafe-best-match"  # as pip does
-_IMPATIENT = {"UV_HTTP_RETRIES": "0", "UV_HTTP_CONNECT_TIMEOUT": "3"}
 _INDEX_FAILED = re.compile(r"\b40[13] |network was disabled")
 
 
@@ -57,39 +56,6 @@ class Solver:
     of_main_index: Collection[str] = ()  # those of them that have no origin, though it may be a source too
     variables: Mapping[str, str] = field(default_factory=dict)
     _names: dict[str, str] = field(default_factory=dict)
-
-    def with_sources(self, requested: Iterable[str] = ()) -> "Solver":
-        """Also ask these places, and pip's. The public index comes last, wherever it was listed."""
-        given = tuple(dict.fromkeys([*requested, *mirror.extra_sources()]))
-        solver = self if self.configured else self._with_uvs_settings()
-        main = sources.main_index(solver.configured)
-        if not main or "--no-index" in given:
-            return replace(solver, sources=("--no-index", *given))
-        if solver.uvs_extra_indexes:  # they would come before a file's --index-url
-            given = tuple(map(sources.as_extra, given))
-        return replace(solver, sources=sources.with_public_last(given, main))
-
-    def _with_uvs_settings(self) -> "Solver":
-        # With nothing to resolve, uv only prints its settings. They have the passwords that annotations lack.
-        settings = self._compile([], ["--emit-index-url", "--emit-find-links"])
-        solver = replace(self, configured=uv_settings.places_in(settings))
-        if proxy := solver._only_way_out():
-            others = (each for each in solver.configured if sources.is_extra(each) and each != proxy)
-            main = f"--index-url {sources.address_of(proxy)}"
-            return replace(solver, configured=(main, *others), proxy=main)
-        return solver
-
-    def _only_way_out(self) -> str | None:
-        """One of uv's extra indexes that has the public packages, if a firewall hides the main index."""
-        if not self.uvs_extra_indexes:
-            return None
-        served = _ORIGIN.search(self.attempt(["pip"], "--no-annotate", "--emit-index-annotation").stdout)
-        proxy = served and sources.matching(served[2], self.uvs_extra_indexes)
-        if not proxy:
-            return None
-        main = self.at_place(f"--index-url {sources.main_index(self.configured)}")
-        done = replace(main, variables={**main.variables, **_IMPATIENT}).attempt(["pip"])
-        return proxy if done.returncode else None
 
     @property
     def uvs_extra_indexes(self) -> list[str]:
@@ -129,8 +95,8 @@ class Solver:
         if len(self.configured) == len(indexes) == 1:
             return dict.fromkeys(packages, indexes[0])
 
-        output = self._compile(packages, ["--no-deps", "--no-annotate", "--emit-index-annotation"])
-        origins = _ORIGIN.findall(output)
+        output = self.compile(packages, ["--no-deps", "--no-annotate", "--emit-index-annotation"])
+        origins = ORIGIN.findall(output)
         return {name: each for name, origin in origins for each in indexes if addresses.is_same(each, origin)}
 
     def solve(self, lines: list[str], bounds: Sequence[str], binary: Sequence[str] = ()) -> Resolution:
@@ -144,7 +110,7 @@ class Solver:
         options += [f"--only-binary={name}" for name in binary]
         if self.tied:
             options += uv_settings.tying(self.tied, self.scratch)
-        output = self._compile(lines, options)
+        output = self.compile(lines, options)
 
         versions, direct, needed_by = {}, {}, []
         for annotated in output.splitlines():
@@ -155,7 +121,7 @@ class Solver:
                 versions[pin["name"]] = pin["version"]
             elif line and not line.startswith(("#", " ")) and not is_stand_in:
                 direct[self.name_of(line) if line.startswith("-e ") else line.split()[0]] = line
-        origins = {name: sources.matching(address, self.places) for name, address in _ORIGIN.findall(output)}
+        origins = {name: sources.matching(address, self.places) for name, address in ORIGIN.findall(output)}
         known = {
             name: source for name, source in origins.items() if source and name not in self.of_main_index
         }
@@ -222,10 +188,10 @@ class Solver:
     def _describe(self, lines: Collection[str]) -> list[dict[str, Any]]:
         if not lines:
             return []
-        text = self._compile(lines, ["--no-deps", "--format", "pylock.toml"])
+        text = self.compile(lines, ["--no-deps", "--format", "pylock.toml"])
         return list(tomllib.loads(text).get("packages", ()))
 
-    def _compile(self, lines: Collection[str], options: list[uv.Argument]) -> str:
+    def compile(self, lines: Collection[str], options: list[uv.Argument]) -> str:
         # The first place that fits wins, unless it may be a cache with an old release.
         done = self.attempt(lines, *options, strategy=_ANY_PLACE if self.mirrors else "unsafe-first-match")
         # An extra index may have a release, but not its wheel for the machine. pip then looks further.
@@ -273,7 +239,6 @@ class Solver:
         if any(map(sources.is_folder, first)):
             # Beside a folder that is an index, uv overlooks a package that only a listed folder has.
             first += [each for each in self.sources if sources.is_folder(each) and each not in private]
-            first += filter(sources.is_folder, self.configured)
         # uv mixes a listed folder's releases with those of every index.
         return first, [each for each in self.sources if not (each in private and sources.is_folder(each))]
 
