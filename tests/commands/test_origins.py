@@ -262,6 +262,7 @@ def test_no_mirror_hides_a_private_package_wherever_each_is_named(index, monkeyp
                 add_from(source, "acme")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named_in", ["pip", "file", "both in a file"])
 def test_the_public_index_as_an_extra_comes_after_a_private_main_one(index, monkeypatch, named_in):
     index.files.update([wheel("ours"), wheel("ours", name="misfit", needs=["numpy<2"])])
@@ -285,6 +286,7 @@ def test_the_public_index_as_an_extra_comes_after_a_private_main_one(index, monk
     assert (f"\nacme @ {index.url.removesuffix('/simple')}" in text, "\ntoy==1.0" in text) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.7", "1.0", "1.0+corp", "9.0"])
 @pytest.mark.parametrize("why", ["numpy<2", "platform"])
 def test_a_private_package_that_does_not_fit_does_not_give_way_to_a_strangers(index, publish, version, why):
@@ -299,6 +301,7 @@ def test_a_private_package_that_does_not_fit_does_not_give_way_to_a_strangers(in
         add_from(publish(ours), "acme")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["acme", "acme>=2"])
 def test_a_cache_of_public_wheels_neither_holds_a_package_back_nor_owns_it(index, publish, line):
     cached = [wheel("public", needs=["outdated"]), wheel("public", name="outdated")]
@@ -345,6 +348,7 @@ def test_an_index_of_uvs_that_refuses_the_login_lets_no_stranger_in(private, mon
         add_from(f"--extra-index-url {other.url}", "acme")
 
 
+@pytest.mark.slow
 def test_a_proxy_in_uvs_settings_is_the_main_index_where_that_cannot_be_reached(index, publish, monkeypatch):
     with toy.Index({}) as blocked:
         monkeypatch.setenv("UV_DEFAULT_INDEX", blocked.url)
@@ -385,6 +389,7 @@ def test_a_folder_stays_private_when_uvs_settings_name_it_too(index, monkeypatch
     assert who("env") == "ours"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_namesake", [True, False])
 def test_an_index_in_uvs_settings_is_an_origin_and_a_mirror_there_is_exported_as_public(
     index, monkeypatch, has_namesake
