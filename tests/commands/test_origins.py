@@ -359,6 +359,13 @@ def test_a_proxy_in_uvs_settings_is_the_main_index_where_that_cannot_be_reached(
     assert (who("env"), "\ntoy==1.0" in export(env="env").text) == ("ours", True)
 
 
+def test_the_main_index_never_hears_of_a_package_from_a_private_index_of_uvs(index, private, monkeypatch):
+    monkeypatch.setenv("UV_INDEX", private.url)
+    create("env", packages=["acme"], verify=False)
+    assert "\nacme @ " in export(env="env").text
+    assert not [path for path in index.asked if "acme" in path]
+
+
 def test_a_mirror_in_uvs_settings_does_not_beat_a_files_own_main_index(index, private, monkeypatch):
     create("env", verify=False)
     with contextlib.ExitStack() as stack:
@@ -398,7 +405,7 @@ def test_an_index_in_uvs_settings_is_an_origin_and_a_mirror_there_is_exported_as
     index.files.update([public, wheel("stranger")] if has_namesake else [public])
     index.lists_hashes = True
     with contextlib.ExitStack() as stack:
-        arrange(stack, monkeypatch, {"uv.toml": [wheel("ours", needs=["part"]), public]})
+        arrange(stack, monkeypatch, {"uv.toml": [wheel("ours", needs=["part"]), public, *toy.WHEELS.items()]})
         create("env", packages=["acme"], verify=False)
         assert origins.read(Path("env")).origins.keys() == {"acme"}
         text = export(env="env").text

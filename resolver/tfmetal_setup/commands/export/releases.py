@@ -52,9 +52,9 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
         if lost := ", ".join(f"{name} {asked[name]}" for name in sorted(own - listed.keys())):
             message = f"{sources.address_of(origin)} no longer has {lost}."
             raise InstallError("install-failed", message, "Add a release that it has, or remove the package.")
-        # An index in a project or in the user's settings may be a mirror.
-        is_setting = any(sources.is_same(place, each) for each in places)
-        doubtful = listed.keys() if is_setting else listed.keys() & {*unknown, *inventory.project_origins}
+        # A project's index may be a mirror, and so may one of the user's in the record of an earlier release.
+        may_mirror = any(sources.is_same(place, each) for each in (*solver.sources, *solver.proxies))
+        doubtful = listed.keys() if may_mirror else listed.keys() & {*unknown, *inventory.project_origins}
         public = namesakes.public_among(solver, place, {name: asked[name] for name in doubtful})
         for name in listed.keys() - public:
             found[name] = Release(unplaced.pop(name), listed[name], place)

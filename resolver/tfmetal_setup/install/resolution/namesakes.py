@@ -18,7 +18,7 @@ from tfmetal_setup.install.resolution.solver import Solver, pins
 def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Sequence[str] = ()) -> Resolution:
     """Like `Solver.solve`. Only the private packages have an origin."""
     found = solver.solve(lines, bounds, binary)
-    extras = list(filter(sources.is_extra, solver.places))
+    extras = [*filter(sources.is_extra, solver.sources), *solver.proxies]
     if "--no-index" in solver.sources or not extras:
         return found
     versions = {name: found.versions[name] for name in found.versions.keys() - solver.tied.keys()}
@@ -81,4 +81,7 @@ def _tying_passed_over(solver: Solver, versions: Mapping[str, str]) -> Solver:
         listed = re.findall(r"[<=]=([\w.!+]+)", complaint)
         if listed and not public_among(solver, place, {name: listed[-1]}):
             found.setdefault(name, place)
-    return solver.tying(found)
+    # Among the indexes in uv's own settings, its own rule holds: the first that has the name.
+    main = replace(solver, sources=tuple(itertools.filterfalse(sources.is_extra, solver.sources)))
+    others = {name: versions[name] for name in passed_over.keys() - found.keys()}
+    return solver.tying(found, to_main_index=main.failing(pins(others)))

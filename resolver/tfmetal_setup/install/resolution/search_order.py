@@ -32,19 +32,19 @@ def _with_settings(plain: Solver) -> Solver:
     configured = uv_settings.places_in(plain.compile([], ["--emit-index-url", "--emit-find-links"]))
     solver = replace(plain, configured=configured, sources=tuple(mirror.extra_sources()))
     main = sources.main_index(configured)
-    extras = list(filter(sources.is_extra, configured))
-    if not (main and extras):
+    folders = list(filter(sources.is_folder, configured))
+    proxies = tuple(each for each in solver.uvs_extra_indexes if _answers(plain, sources.address_of(each)))
+    if not main or not (folders or proxies):
         return solver
-    if _answers(plain, main):  # only then can a private wheel be told from a copy
-        return replace(solver, sources=(*solver.sources, *filter(sources.is_folder, extras)))
+    if _answers(plain, main):  # only then can a private package be told from a copy
+        return replace(solver, sources=(*solver.sources, *folders), proxies=proxies)
+    if not proxies:
+        return solver
 
-    # Behind a firewall, an extra index that has the public packages does the work of the main one.
-    for extra in solver.uvs_extra_indexes:
-        if _answers(plain, sources.address_of(extra)):
-            proxy = f"--index-url {sources.address_of(extra)}"
-            others = [each for each in extras if each != extra]
-            return replace(solver, configured=(proxy, *others), proxy=proxy)
-    return solver
+    # Behind a firewall, the proxy does the work of the main index.
+    as_main = f"--index-url {sources.address_of(proxies[0])}"
+    others = [each for each in configured if sources.is_extra(each) and each != proxies[0]]
+    return replace(solver, configured=(as_main, *others), acting_main=as_main)
 
 
 def _answers(plain: Solver, index: str) -> bool:

@@ -50,7 +50,8 @@ class Solver:
     excluded: Collection[str] = ()  # they are left out, with what only they need
     platform: Sequence[str] = ()  # uv's options, for another platform than the machine's
     configured: tuple[str, ...] = ()  # the places in uv's own settings
-    proxy: str = ""  # the one of them that stands in for a main index that cannot be reached
+    proxies: tuple[str, ...] = ()  # the extra indexes among them that have public packages too
+    acting_main: str = ""  # a proxy, in place of a main index that cannot be reached
     mirrors: tuple[str, ...] = ()  # the sources that were found to have copies of public packages
     tied: Mapping[str, str] = field(default_factory=dict)  # these are required, each from its one source
     of_main_index: Collection[str] = ()  # those of them that have no origin, though it may be a source too
@@ -223,7 +224,7 @@ class Solver:
             machine = replace(machine, described=True)
         platform, variables = uv.target(machine)
         first, listed = self._arranged()
-        variables |= sources.variables([self.proxy, *self.sources])
+        variables |= sources.variables([self.acting_main, *self.sources])
         variables |= {**uv_settings.asking_first(first, self.scratch), **self.variables}
         python = ["--python", str(self.python), "--python-version", str(self.at.python)]
         file = write_lines(self.scratch / "in.txt", [*listed, *lines])
