@@ -359,6 +359,13 @@ def test_a_proxy_in_uvs_settings_is_the_main_index_where_that_cannot_be_reached(
     assert (who("env"), "\ntoy==1.0" in export(env="env").text) == ("ours", True)
 
 
+def test_a_login_may_be_longer_than_any_path(private, monkeypatch):
+    private.password = "x" * 5000
+    monkeypatch.setenv("UV_INDEX", private.url_with(private.password))
+    create("env", packages=["acme"], verify=False)
+    assert who("env") == "ours"
+
+
 def test_the_main_index_never_hears_of_a_package_from_a_private_index_of_uvs(index, private, monkeypatch):
     monkeypatch.setenv("UV_INDEX", private.url)
     create("env", packages=["acme"], verify=False)

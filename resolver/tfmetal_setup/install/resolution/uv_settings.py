@@ -1,9 +1,11 @@
 """uv's own settings, and scratch ones for what a requirements file cannot say about places."""
 
 import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import tomlkit
 
@@ -15,17 +17,20 @@ from tfmetal_setup.util.files import write_lines
 
 def places_in(printed: str) -> tuple[str, ...]:
     """The places in the settings that uv has printed, each with its full address."""
-    places = []
-    for line in filter(sources.is_place, printed.splitlines()):
-        option, _, location = line.partition(" ")
-        # uv prints a path as it was written, and a folder of wheels that is set as an index like any index.
-        folder = next(
-            (file.parent for file in mirror.uv_files() if (file.parent / location).is_dir()), Path()
-        )
-        if option == "--extra-index-url" and any((folder / location.removeprefix("file://")).glob("*.whl")):
-            option = "--find-links"
-        places.append(f"{option} {sources.url_of(location, folder)}")
-    return tuple(places)
+    return tuple(map(_in_full, filter(sources.is_place, printed.splitlines())))
+
+
+def _in_full(place: str) -> str:
+    """uv prints a path as it was written, and a folder of wheels that is set as an index like any index."""
+    option, _, location = place.partition(" ")
+    if "://" in location and not location.startswith("file://"):
+        return place
+    path = unquote(location.removeprefix("file://")) if "://" in location else location
+    beside_settings = (file.parent / path for file in mirror.uv_files())
+    folder = next(filter(os.path.isdir, beside_settings), Path(path))
+    if option == "--extra-index-url" and any(folder.glob("*.whl")):
+        option = "--find-links"
+    return f"{option} {sources.url_of(str(folder))}"
 
 
 def asking_first(places: Sequence[str], scratch: Path) -> dict[str, str]:
@@ -54,10 +59,8 @@ def tying(tied: Mapping[str, str], scratch: Path) -> list[str]:
 
 
 def _as_index(place: str) -> dict[str, str]:
-    return {
-        "url": sources.url_of(sources.address_of(place)),
-        "format": "flat" if sources.is_folder(place) else "simple",
-    }
+    url = sources.url_of(sources.address_of(place))
+    return {"url": url, "format": "flat" if sources.is_folder(place) else "simple"}
 
 
 def _read_for_a_copy(file: Path) -> dict[str, Any]:
