@@ -102,7 +102,7 @@ def _require_unneeded(backend: Backend, change: Change, names: set[str]) -> None
     for name in sorted(names - (backend.listed() & staying)):
         # uv sees to the project's own packages, where a line of the project goes.
         others = staying - change.goal.frozen if name in backend.listed() else staying
-        if name in current.with_needs(others - {name}):
+        if name in current.with_needs(others - {name}):  # one walk for all, as most runs find none
             dependents = sorted(other for other in others - {name} if name in current.with_needs([other]))
             command = ["tfmetal-setup", "remove", str(backend.root), *sorted(names), *dependents]
             message = f"Nothing was changed: {name} is needed by {', '.join(dependents)}."

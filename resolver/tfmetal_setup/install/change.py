@@ -1,7 +1,7 @@
 """What a command will do to an environment. A dry run prints it, and `apply` executes it."""
 
 import functools
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,6 +11,7 @@ from tfmetal_setup.install.goal import Goal
 from tfmetal_setup.install.resolution.result import Resolution
 from tfmetal_setup.install.transaction.project_files import ProjectEdit
 from tfmetal_setup.matrix.cures import covers, is_cure
+from tfmetal_setup.planning.requirements import Line
 from tfmetal_setup.util import addresses
 
 UNKNOWN_VERSION = "(from its source)"  # a folder or a repository tells its version only once it is built
@@ -146,22 +147,27 @@ class Change:
         # With a plan or a refit, the goal's packages also have the installed ones that are carried along.
         typed = goal.plan.wanted.lines if goal.plan else [] if goal.refit else goal.packages.lines
         files = addresses.of_files(" ".join(line.text for line in typed))
-
-        by_hand = staying - {*old.public, *old.origins, *goal.stack}
-        extras: dict[str, tuple[str, ...]] = dict.fromkeys(
-            goal.current.roots(by_hand) if goal.current else (), ()
-        )
-        extras |= {name: old.extras[name] for name in staying & old.extras.keys()}
-        for line in typed:
-            if line.requirement and line.name in self.after:
-                extras[line.name] = tuple(sorted({*extras.get(line.name, ()), *line.requirement.extras}))
         return origins.Record(
             origins=sources,
             markers=markers,
             addresses=old.addresses | files,
             public=tuple(sorted(public)),
-            extras=extras,
+            extras=self._extras_asked_for(staying, typed),
         )
+
+    def _extras_asked_for(self, staying: set[str], typed: Sequence[Line]) -> dict[str, tuple[str, ...]]:
+        """Each package that the user wanted for itself, with its extras. `remove` keeps those."""
+        extras: dict[str, tuple[str, ...]] = {}
+        if current := self.goal.current:
+            old = current.recorded
+            # Noted now, because once an arriving package needs one, it looks like any dependency.
+            by_hand = staying - {*old.public, *old.origins, *self.goal.stack}
+            extras = dict.fromkeys(current.roots(by_hand), ())
+            extras |= {name: old.extras[name] for name in staying & old.extras.keys()}
+        for line in typed:
+            if line.requirement and line.name in self.after:
+                extras[line.name] = tuple(sorted({*extras.get(line.name, ()), *line.requirement.extras}))
+        return extras
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         """Of the packages that a rebuild installs again at their version, as one may be put in by hand."""

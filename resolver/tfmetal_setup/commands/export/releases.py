@@ -53,7 +53,7 @@ def look_up(inventory: Inventory, plan: Plan, solver: Solver) -> dict[str, Relea
             message = f"{sources.address_of(origin)} no longer has {lost}."
             raise InstallError("install-failed", message, "Add a release that it has, or remove the package.")
         # A project's index may be a mirror, and so may one of the user's in the record of an earlier release.
-        may_mirror = any(sources.is_same(place, each) for each in (*solver.sources, *solver.proxies))
+        may_mirror = sources.matching(sources.address_of(place), (*solver.sources, *solver.proxies))
         doubtful = listed.keys() if may_mirror else listed.keys() & {*unknown, *inventory.project_origins}
         public = namesakes.public_among(solver, place, {name: asked[name] for name in doubtful})
         for name in listed.keys() - public:

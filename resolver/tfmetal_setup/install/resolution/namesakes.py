@@ -24,16 +24,13 @@ def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Seque
     versions = {name: found.versions[name] for name in found.versions.keys() - solver.tied.keys()}
     arriving = dict(versions.items() - solver.preferred.items())
 
-    mirrored: set[str] = set()
     private: dict[str, str] = {}
-    mirrors = []
+    copies: dict[str, str] = {}  # like `private`, each with the place that served it
     for place in dict.fromkeys(extras):
-        its_own = {name: versions[name] for name in versions if found.origins.get(name) == place}
-        copies = public_among(solver, place, its_own)
-        mirrored |= copies
-        private |= dict.fromkeys(its_own.keys() - copies, place)
-        if not copies.isdisjoint(arriving) and place in set(solver.sources) - set(solver.mirrors):
-            mirrors.append(place)
+        served = {name: versions[name] for name in versions if found.origins.get(name) == place}
+        public = public_among(solver, place, served)
+        copies |= dict.fromkeys(public, place)
+        private |= dict.fromkeys(served.keys() - public, place)
 
     stricter = _tying_passed_over(solver, {name: arriving[name] for name in arriving.keys() - private})
     if names := ", ".join(sorted(stricter.tied.keys() - solver.tied.keys())):
@@ -43,16 +40,18 @@ def solve(solver: Solver, lines: list[str], bounds: Sequence[str], binary: Seque
             message = f"Your own index or folder has {names}, so the public one is not used.\n{error.message}"
             hint = "If the public one is meant, add it without that source. Or try another --tensorflow."
             raise NoStackError("conflict", message, hint) from None
-    if mirrors:  # the first may hide a newer release, or a private package in a place behind it
-        again = replace(solver.tying(private), mirrors=(*solver.mirrors, mirrors[0]))
-        return solve(again, lines, bounds, binary)
-    return replace(found, origins={name: found.origins[name] for name in found.origins.keys() - mirrored})
+
+    # A mirror may hide a newer release, or a private package in a place behind it. Set one back at a time.
+    mirrors = {copies[name] for name in copies.keys() & arriving.keys()}
+    for place in solver.sources:
+        if place in mirrors and place not in solver.mirrors:
+            again = replace(solver.tying(private), mirrors=(*solver.mirrors, place))
+            return solve(again, lines, bounds, binary)
+    return replace(found, origins={name: found.origins[name] for name in found.origins.keys() - copies})
 
 
 def public_among(solver: Solver, place: str, versions: Mapping[str, str]) -> set[str]:
     """Those of a place's releases that share a file with the main index, by its hash or its address."""
-    if not versions:
-        return set()
     main = solver.at_place(sources.MAIN)
     # It goes first, or a private index in uv's own settings would answer for it.
     first = {"UV_INDEX": sources.main_index([*main.configured, *main.sources])}

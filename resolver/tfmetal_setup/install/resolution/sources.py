@@ -41,10 +41,6 @@ def address_of(source: str) -> str:
     return source.partition(" ")[2]
 
 
-def is_same(first: str, second: str) -> bool:
-    return addresses.is_same(address_of(first), address_of(second))
-
-
 def matching(address: str, places: Iterable[str]) -> str | None:
     """The place at this address, whatever its secrets are now."""
     return next((each for each in places if addresses.is_same(address_of(each), address)), None)
